@@ -1,0 +1,198 @@
+// Moves groups between a tensor and vectors that hold one group in each lane.
+#pragma once
+
+#include "codec/form.h"
+
+namespace slimtorch::SLIM_TARGET {
+
+// Row i holds value i of each lane's group.
+struct Tile {
+  U rows[kMaxGroup];
+
+  SLIM_LANE U get(int i) const { return rows[i]; }
+  SLIM_LANE void set(int i, U bits) { rows[i] = bits; }
+  SLIM_LANE void get(int first, U (&bits)[kBlock]) const {
+    SLIM_UNROLL
+    for (int k = 0; k < kBlock; ++k) bits[k] = rows[first + k];
+  }
+  SLIM_LANE void set(int first, const U (&bits)[kBlock]) {
+    SLIM_UNROLL
+    for (int k = 0; k < kBlock; ++k) rows[first + k] = bits[k];
+  }
+};
+
+// The groups of one vector, as spans of lanes whose groups are the same box at a fixed distance.
+class Placement {
+ public:
+  SLIM_LANE void locate(const Geometry& geometry, int64_t index) {
+    spans_ = 0;
+    for (int lane = 0; lane < kLanes && index + lane < geometry.groups;) {
+      const int lanes = lesser<int64_t>(geometry.neighbours(index + lane), kLanes - lane);
+      span_[spans_++] = {geometry.locate(index + lane), lane, lanes};
+      lane += lanes;
+    }
+  }
+
+  SLIM_LANE U counts() const {
+    U counts = splat(0u);
+    for (const Span& span : *this) {
+      const Mask inside = lane_index() - uint32_t(span.lane) < uint32_t(span.lanes);
+      counts = inside ? splat(uint32_t(span.group.count)) : counts;
+    }
+    return counts;
+  }
+
+  SLIM_LANE Lane describe(const Codec& codec) const {
+    const int64_t channels = codec.channels.value, stride = codec.geometry.neighbour_stride();
+    const float *first = codec.thresholds, *second = first + channels;
+    Lane lane{counts(), splat(*first), splat(*second)};
+    if (channels == 1) return lane;
+    for (Span span : *this) {
+      const int64_t channel = codec.channel(span.group);
+      if (span.lanes == kLanes && stride == codec.channel_stride.value &&
+          channel + kLanes <= channels) {
+        std::memcpy(&lane.threshold, first + channel, sizeof(F));
+        std::memcpy(&lane.partial_threshold, second + channel, sizeof(F));
+        continue;
+      }
+      for (int i = 0; i < span.lanes; ++i, span.group.origin += stride) {
+        lane.threshold[span.lane + i] = first[codec.channel(span.group)];
+        lane.partial_threshold[span.lane + i] = second[codec.channel(span.group)];
+      }
+    }
+    return lane;
+  }
+
+  // Fills the tile, with zeros past each group's end.
+  template <class Bits>
+  SLIM_LANE void read(const Geometry& geometry, const Bits* x, Tile& tile) const {
+    if (geometry.along()) return read_along(geometry, x, tile);
+    const Group& group = span_[0].group;
+    int filled = 0;
+    if (is_whole() && group.in_one_row()) {
+      const Bits* p = x + group.origin;
+      for (; filled < group.count; ++filled, p += geometry.cell) tile.rows[filled] = load(p);
+    } else if (is_whole()) {
+      for (; filled < group.count; ++filled)
+        tile.rows[filled] = load(x + geometry.at(group, filled));
+    }
+    for (; filled < ceil_div(geometry.size, kBlock) * kBlock; ++filled)
+      tile.rows[filled] = splat(0u);
+    if (is_whole()) return;
+    for (const Span& span : *this) {
+      for (int i = 0; i < span.group.count; ++i)
+        load_some(tile.rows[i], x + geometry.at(span.group, i), span.lane, span.lanes);
+    }
+  }
+
+  template <class Bits>
+  SLIM_LANE void write(const Geometry& geometry, const Tile& tile, Bits* out) const {
+    if (geometry.along()) return write_along(geometry, tile, out);
+    const Group& group = span_[0].group;
+    if (is_whole() && group.in_one_row()) {
+      Bits* p = out + group.origin;
+      const int64_t cell = geometry.cell;
+      for (int i = 0, count = group.count; i < count; ++i, p += cell) store(p, tile.rows[i]);
+      return;
+    }
+    for (const Span& span : *this) {
+      for (int i = 0; i < span.group.count; ++i)
+        write_piece(out + geometry.at(span.group, i), tile.rows[i], span.lane, span.lanes);
+    }
+  }
+
+  struct Span {
+    Group group;
+    int lane, lanes;
+  };
+  SLIM_LANE const Span* begin() const { return span_; }
+  SLIM_LANE const Span* end() const { return span_ + spans_; }
+
+ private:
+  SLIM_LANE bool is_whole() const { return spans_ == 1 && span_[0].lanes == kLanes; }
+
+  template <class Bits>
+  static SLIM_LANE void write_piece(Bits* p, const U& x, int first, int count) {
+    count == kLanes ? store(p, x) : store_some(p, x, first, count);
+  }
+
+  // How many of a group's values from i on, and before `limit`, lie in one row.
+  static SLIM_LANE int row_rest(const Group& group, int i, int limit) {
+    const int cell = group.phase + i;
+    return lesser((group.row.quotient(cell) + 1) * group.row.value() - cell, limit - i);
+  }
+
+  // Calls piece(lane, offset, first, count) for the memory that holds values [block, block +
+  // kLanes).
+  template <class Visit>
+  SLIM_LANE void visit_block(const Geometry& geometry, int block, const Visit& piece) const {
+    const int64_t stride = geometry.neighbour_stride();
+    for (const Span& span : *this) {
+      const int limit = lesser(span.group.count, block + kLanes);
+      for (int i = block, count; i < limit; i += count) {
+        count = row_rest(span.group, i, limit);
+        const int64_t offset = geometry.at(span.group, i);
+        for (int l = 0; l < span.lanes; ++l)
+          piece(span.lane + l, offset + l * stride, i - block, count);
+      }
+    }
+  }
+
+  SLIM_LANE bool is_square(int block) const {
+    const Group& group = span_[0].group;
+    return is_whole() && row_rest(group, block, group.count) >= kLanes;
+  }
+
+  template <class Bits>
+  SLIM_LANE void read_along(const Geometry& geometry, const Bits* x, Tile& tile) const {
+    const int64_t stride = geometry.neighbour_stride();
+    for (int block = 0; block < ceil_div(geometry.size, kBlock) * kBlock; block += kLanes) {
+      U square[kLanes];
+      U* rows = tile.rows + block;
+      if (is_square(block)) {
+        const Bits* p = x + geometry.at(span_[0].group, block);
+        SLIM_UNROLL
+        for (int l = 0; l < kLanes; ++l) square[l] = load(p + l * stride);
+      } else {
+        for (int l = 0; l < kLanes; ++l) rows[l] = splat(0u);
+        visit_block(geometry, block, [&](int lane, int64_t offset, int first, int count) {
+          count == kLanes ? void(rows[lane] = load(x + offset))
+                          : load_some(rows[lane], x + offset, first, count);
+        });
+        SLIM_UNROLL
+        for (int l = 0; l < kLanes; ++l) square[l] = rows[l];
+      }
+      transpose(square);
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l) rows[l] = square[l];
+    }
+  }
+
+  template <class Bits>
+  SLIM_LANE void write_along(const Geometry& geometry, const Tile& tile, Bits* out) const {
+    const int64_t stride = geometry.neighbour_stride();
+    for (int block = 0; block < geometry.size; block += kLanes) {
+      U square[kLanes];
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l) square[l] = tile.rows[block + l];
+      transpose(square);
+      if (is_square(block)) {
+        Bits* p = out + geometry.at(span_[0].group, block);
+        SLIM_UNROLL
+        for (int l = 0; l < kLanes; ++l) store(p + l * stride, square[l]);
+      } else {
+        U rows[kLanes];
+        SLIM_UNROLL
+        for (int l = 0; l < kLanes; ++l) rows[l] = square[l];
+        visit_block(geometry, block, [&](int lane, int64_t offset, int first, int count) {
+          write_piece(out + offset, rows[lane], first, count);
+        });
+      }
+    }
+  }
+
+  Span span_[kLanes];
+  int spans_;
+};
+
+}  // namespace slimtorch::SLIM_TARGET

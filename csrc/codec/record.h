@@ -1,0 +1,321 @@
+// A tile's record: the heads of its 32 groups, then their masks, then their bodies, with no gaps.
+//
+// A tile is `kParts` vectors of lanes. The back end supplies, for each part, a Tile with the
+// lanes' values (get and set, by block or by value) and a Lane; and for the record a Writer
+// (open, put), which like the Reader takes one bit position for each lane.
+#pragma once
+
+#include "codec/form.h"
+
+namespace slimtorch::SLIM_TARGET {
+
+// The bit position of each lane's fields.
+struct Places {
+  U head, mask, body;
+};
+
+SLIM_LANE U head_bits(U form) { return form == uint32_t{kGraded} ? splat(kHeadBits) : splat(0u); }
+SLIM_LANE U mask_bits(U head, U count) { return is_masked(head) ? count : splat(0u); }
+
+template <class T>
+SLIM_LANE U body_bits(const Codec& codec, const Plan& plan) {
+  return preamble_bits<T>(codec, plan.form, plan.head) + plan.present.count() * plan.grid.width;
+}
+
+// Calls field(lanes, value, position, bits) for each field that precedes the codes in a body.
+template <class T, class Field>
+SLIM_LANE void visit_preamble(const Codec& codec, Plan& plan, U position, const Field& field) {
+  const Mask partial = plan.form == uint32_t{kPartial}, wide = is_long(plan.form, plan.head);
+  const Mask collapsed = partial | (plan.form == uint32_t{kFull});
+  Extremes& e = plan.extremes;
+  if (any(collapsed)) field(collapsed, e.rest, position, T::kBits);
+  if (any(wide)) {
+    U base = as_uint(plan.grid.base), step = as_uint(plan.grid.step);
+    field(wide, base, position, 32);
+    field(wide, step, position + 32u, 32);
+    plan.grid.base = as_float(base);
+    plan.grid.step = as_float(step);
+  }
+  if (!any(partial)) return;
+  const uint32_t index_bits = position_bits(codec.geometry.size);
+  position += T::kBits;
+  if (codec.method.keeps_max) {
+    field(partial, e.max, position, T::kBits);
+    field(partial, e.max_position, position + T::kBits, index_bits);
+    position += T::kBits + index_bits;
+  }
+  if (codec.method.keeps_min) {
+    field(partial, e.min, position, T::kBits);
+    field(partial, e.min_position, position + T::kBits, index_bits);
+  }
+}
+
+// Reads 32 bits at any position. A damaged table or head cannot lead it outside the data.
+class Reader {
+ public:
+  SLIM_LANE Reader(const DecodeArgs& args, const TileEntry& entry) {
+    const int64_t last = args.words - 2, start = lesser<uint64_t>(entry.start, last);
+    record_ = args.data + start;
+    last_ = lesser<int64_t>(last - start, 1 << 30);
+  }
+
+  SLIM_LANE U get(U position) const {
+    const U word = position >> 5;
+    return read_bits(record_, word < last_ ? word : splat(last_), position & 31u);
+  }
+
+  SLIM_LANE const uint32_t* address(uint32_t word) const { return record_ + lesser(word, last_); }
+
+ private:
+  const uint32_t* record_;
+  uint32_t last_;
+};
+
+template <class Writer>
+struct PutField {
+  Writer& writer;
+  SLIM_LANE void operator()(Mask lanes, U& value, U position, uint32_t) const {
+    writer.put(lanes ? position : splat(0u), lanes ? value : splat(0u));
+  }
+};
+
+struct GetField {
+  const Reader& reader;
+  SLIM_LANE void operator()(Mask lanes, U& value, U position, uint32_t bits) const {
+    value = lanes ? reader.get(position) & Presence::ones(splat(bits)) : value;
+  }
+};
+
+// Writes codes of at most 32 / kPerWord bits, a word of them at a time.
+template <class T, int kPerWord, bool kDense, class Tile, class Writer>
+SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dither& dither,
+                         U position, Writer& writer) {
+  const Grid& grid = plan.grid;
+  const F inverse_step = grid.width != 0u ? 1.0f / grid.step : splat(0.0f);
+  for (int first = 0; first < size; first += kBlock) {
+    U bits[kBlock];
+    tile.get(first, bits);
+    const U present = plan.present.from(first);
+    SLIM_UNROLL
+    for (int start = 0; start < kBlock; start += kPerWord) {
+      U word = splat(0u), length = kDense ? grid.width * uint32_t{kPerWord} : splat(0u);
+      SLIM_UNROLL
+      for (int k = start + kPerWord - 1; k >= start; --k) {
+        const U code = quantise(widen(T{}, bits[k]), grid.base, inverse_step, dither.at(first + k));
+        if (kDense) {
+          word = (word << grid.width) + code;
+        } else {
+          const Mask live = (present & 1u << k) != 0u;
+          word = live ? (word << grid.width) + code : word;
+          length = live ? length + grid.width : length;
+        }
+      }
+      writer.put(position, word);
+      position += length;
+    }
+  }
+}
+
+// Writes codes of any width, exact values among them.
+template <class T, class Tile, class Writer>
+SLIM_LANE void put_wide_codes(const Tile& tile, int size, const Plan& plan, const Dither& dither,
+                              U position, Writer& writer) {
+  const Mask exact = is_exact(plan.form, plan.head);
+  const F inverse_step = 1.0f / plan.grid.step;
+  for (int i = 0; i < size; ++i) {
+    const Mask live = ((plan.present.from(i) & 1u) != 0u) & (plan.grid.width != 0u);
+    const U bits = tile.get(i);
+    const U code =
+        exact ? bits : quantise(widen(T{}, bits), plan.grid.base, inverse_step, dither.at(i));
+    writer.put(position, live ? code : splat(0u));
+    position = live ? position + plan.grid.width : position;
+  }
+}
+
+// Encodes one tile. Returns its forms; the record's place and length are the writer's to keep.
+template <class T, class Tile, class Writer>
+SLIM_LANE TileEntry encode_tile(const Codec& codec, int64_t index, const Tile* tiles,
+                                const Lane* lanes, Writer& writer) {
+  const int size = codec.geometry.size;
+  Plan plans[kParts];
+  Places places[kParts];
+  TileEntry entry{};
+  uint32_t end = 0;
+  for (int p = 0; p < kParts; ++p) {
+    plans[p] = choose_form<T>(tiles[p], codec, lanes[p]);
+    entry.form_low |= ballot((plans[p].form & 1u) != 0u) << p * kLanes;
+    entry.form_high |= ballot((plans[p].form & 2u) != 0u) << p * kLanes;
+    places[p].head = allot(head_bits(plans[p].form), end);
+  }
+  for (int p = 0; p < kParts; ++p)
+    places[p].mask = allot(mask_bits(plans[p].head, lanes[p].count), end);
+  for (int p = 0; p < kParts; ++p) places[p].body = allot(body_bits<T>(codec, plans[p]), end);
+  writer.open((end + 31) / 32);
+
+  for (int p = 0; p < kParts; ++p) {
+    Plan& plan = plans[p];
+    const Mask masked = is_masked(plan.head);
+    if (codec.method.graded) writer.put(places[p].head, plan.head);
+    if (any(masked)) {
+      const Presence mask = plan.present.where(masked, Presence::none());
+      writer.put(places[p].mask, mask.low);
+      if (size > 32) writer.put(mask.high != 0u ? places[p].mask + 32u : splat(0u), mask.high);
+    }
+    visit_preamble<T>(codec, plan, places[p].body, PutField<Writer>{writer});
+
+    const U position = places[p].body + preamble_bits<T>(codec, plan.form, plan.head);
+    const Dither dither(codec.seed, index, lane_index() + uint32_t(p * kLanes));
+    const U width = lanes[p].count != 0u ? plan.grid.width : splat(0u);
+    if (any(width > 8u)) {
+      put_wide_codes<T>(tiles[p], size, plan, dither, position, writer);
+    } else if (any(width != 0u)) {
+      plan.grid.width = width;
+      if (any(width > 4u))
+        put_codes<T, 4, false>(tiles[p], size, plan, dither, position, writer);
+      else if (any(masked | (lanes[p].count != uint32_t(ceil_div(size, kBlock) * kBlock))))
+        put_codes<T, 8, false>(tiles[p], size, plan, dither, position, writer);
+      else
+        put_codes<T, 8, true>(tiles[p], size, plan, dither, position, writer);
+    }
+  }
+  return entry;
+}
+
+template <class T, int kPerWord, bool kDense, class Tile>
+SLIM_LANE void get_codes(Tile& tile, int size, const Plan& plan, const Dither& dither, U position,
+                         const Reader& reader) {
+  const Grid& grid = plan.grid;
+  const U code_mask = (splat(1u) << grid.width) - 1u;
+  for (int first = 0; first < size; first += kBlock) {
+    U bits[kBlock];
+    const U present = plan.present.from(first);
+    SLIM_UNROLL
+    for (int start = 0; start < kBlock; start += kPerWord) {
+      U word = reader.get(position);
+      if (kDense) position += grid.width * uint32_t{kPerWord};
+      SLIM_UNROLL
+      for (int k = start; k < start + kPerWord; ++k) {
+        bits[k] = narrow(T{}, restore(word & code_mask, grid, dither.at(first + k)));
+        if (kDense) {
+          word >>= grid.width;
+        } else {
+          const Mask live = (present & 1u << k) != 0u;
+          bits[k] = live ? bits[k] : splat(0u);
+          word = live ? word >> grid.width : word;
+          position = live ? position + grid.width : position;
+        }
+      }
+    }
+    tile.set(first, bits);
+  }
+}
+
+// Restores groups of any form, a value at a time.
+template <class T, class Tile>
+SLIM_LANE void get_wide_codes(Tile& tile, const Codec& codec, const Plan& plan,
+                              const Dither& dither, U position, const Reader& reader) {
+  const Mask exact = is_exact(plan.form, plan.head), partial = plan.form == uint32_t{kPartial};
+  const Extremes& e = plan.extremes;
+  const U nowhere = splat(uint32_t{kMaxGroup}), code_mask = Presence::ones(plan.grid.width);
+  const U max_at = codec.method.keeps_max ? (partial ? e.max_position : nowhere) : nowhere;
+  const U min_at = codec.method.keeps_min ? (partial ? e.min_position : nowhere) : nowhere;
+  for (int i = 0; i < codec.geometry.size; ++i) {
+    const Mask live = (plan.present.from(i) & 1u) != 0u;
+    const U code = reader.get(position) & code_mask;
+    U bits = exact ? code : narrow(T{}, restore(code, plan.grid, dither.at(i)));
+    bits = max_at == uint32_t(i) ? e.max : min_at == uint32_t(i) ? e.min : bits;
+    tile.set(i, live ? bits : splat(0u));
+    position = live ? position + plan.grid.width : position;
+  }
+}
+
+// Restores groups that have no codes: each present value is the base.
+template <class T, class Tile>
+SLIM_LANE void fill_present(Tile& tile, int size, const Plan& plan) {
+  const U base = narrow(T{}, plan.grid.base);
+  for (int first = 0; first < size; first += kBlock) {
+    U bits[kBlock];
+    const U present = plan.present.from(first);
+    SLIM_UNROLL
+    for (int k = 0; k < kBlock; ++k) bits[k] = (present & 1u << k) != 0u ? base : splat(0u);
+    tile.set(first, bits);
+  }
+}
+
+template <class T, class Tile>
+SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntry& entry,
+                           Tile* tiles, const Lane* lanes) {
+  const Reader reader(args, entry);
+  const Codec& codec = args.codec;
+  const int size = codec.geometry.size;
+  Plan plans[kParts] = {};
+  uint32_t end = 0;
+  for (int p = 0; p < kParts; ++p) {
+    const U lane = lane_index() + uint32_t(p * kLanes);
+    const U form = (splat(entry.form_low) >> lane & 1u) | (splat(entry.form_high) >> lane & 1u)
+                                                              << 1;
+    plans[p].form = form;
+    if (codec.method.graded) {
+      plans[p].head = reader.get(allot(head_bits(form), end)) & Presence::ones(head_bits(form));
+    }
+    plans[p].grid = grid_of<T>(form, plans[p].head, lanes[p].threshold);
+  }
+  for (int p = 0; p < kParts; ++p) {
+    Presence& present = plans[p].present;
+    present = Presence::first(lanes[p].count);
+    const Mask masked = is_masked(plans[p].head);
+    if (!any(masked)) continue;
+    const U position = allot(mask_bits(plans[p].head, lanes[p].count), end);
+    const Presence mask{present.low & reader.get(position),
+                        present.high & reader.get(position + 32u)};
+    present = mask.where(masked, present);
+  }
+
+  for (int p = 0; p < kParts; ++p) {
+    Plan& plan = plans[p];
+    Grid& grid = plan.grid;
+    const U body = allot(body_bits<T>(codec, plan), end);
+    visit_preamble<T>(codec, plan, body, GetField{reader});
+    grid.base = grid.width == 0u ? widen(T{}, plan.extremes.rest) : grid.base;
+    grid.width = lanes[p].count != 0u ? grid.width : splat(0u);
+    if (args.support) {
+      const Mask quantised = (grid.width != 0u) & !is_exact(plan.form, plan.head);
+      grid = {quantised ? splat(1.0f) : grid.base, splat(0.0f), quantised ? splat(0u) : grid.width};
+    }
+
+    const U position = body + preamble_bits<T>(codec, plan.form, plan.head);
+    const Dither dither(codec.seed, index, lane_index() + uint32_t(p * kLanes));
+    if (any((grid.width > 8u) | (plan.form == uint32_t{kPartial})))
+      get_wide_codes<T>(tiles[p], codec, plan, dither, position, reader);
+    else if (!any(grid.width != 0u))
+      fill_present<T>(tiles[p], size, plan);
+    else if (any(grid.width > 4u))
+      get_codes<T, 4, false>(tiles[p], size, plan, dither, position, reader);
+    else if (any(is_masked(plan.head)))
+      get_codes<T, 8, false>(tiles[p], size, plan, dither, position, reader);
+    else
+      get_codes<T, 8, true>(tiles[p], size, plan, dither, position, reader);
+  }
+}
+
+// The min, max and mean of each lane's group, as bits. A NaN in a group makes all three NaN.
+template <class T, class Tile>
+SLIM_LANE void summarise(const Tile& tile, int size, U count, U (&out)[3]) {
+  Stats stats = gather_stats<T, false>(tile, size, Lane{count, {}, {}});
+  stats.close(count);
+  const F mean = stats.sum / to_float(count);
+  Mask has_nan = stats.sum != stats.sum;
+  if (any(has_nan)) {  // or it holds both infinities
+    has_nan = Mask{};
+    for (int i = 0; i < size; ++i) {
+      const F x = widen(T{}, tile.get(i));
+      has_nan |= x != x;
+    }
+  }
+  const U nan = splat(~0u >> (33 - T::kBits));
+  out[0] = has_nan ? nan : narrow(T{}, stats.low);
+  out[1] = has_nan ? nan : narrow(T{}, stats.high);
+  out[2] = mean != mean ? nan : narrow(T{}, mean);
+}
+
+}  // namespace slimtorch::SLIM_TARGET

@@ -1,0 +1,49 @@
+// What every kernel needs, on the host and on the GPU.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define SLIM_INLINE __host__ __device__ __forceinline__
+#define SLIM_LANE __device__ __forceinline__
+#define SLIM_UNROLL _Pragma("unroll")
+#else
+#define SLIM_INLINE inline __attribute__((always_inline))
+#define SLIM_LANE SLIM_INLINE
+#define SLIM_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace slimtorch {
+
+template <class T>
+SLIM_INLINE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+SLIM_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+struct Division {
+  int64_t quotient, remainder;
+};
+
+// Division of non-negative 64-bit numbers by one multiplication and one correction.
+struct Divisor {
+  int64_t value;
+  uint64_t reciprocal;
+
+  Divisor(int64_t divisor = 1) : value(divisor > 0 ? divisor : 1), reciprocal(~0ull / value) {}
+
+  SLIM_INLINE Division divide(int64_t n) const {
+#ifdef __CUDA_ARCH__
+    int64_t quotient = __umul64hi(n, reciprocal);
+#else
+    int64_t quotient = (static_cast<unsigned __int128>(n) * reciprocal) >> 64;
+#endif
+    int64_t remainder = n - quotient * value;
+    bool short_by_one = remainder >= value;
+    return {quotient + short_by_one, short_by_one ? remainder - value : remainder};
+  }
+};
+
+}  // namespace slimtorch

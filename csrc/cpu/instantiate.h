@@ -1,0 +1,42 @@
+// Compiles every CPU kernel for the instruction set that the including file has selected.
+#pragma once
+
+#include "simd/lanes.h"
+
+#include "codec/cpu_kernels.h"
+#include "fields/cpu_kernels.h"
+#include "spread/cpu_kernels.h"
+
+namespace slimtorch::SLIM_TARGET {
+
+constexpr cpu::Kernels kernels(const char* name) {
+  using Index = int64_t;
+  return {
+      name,
+      [](const EncodeArgs& args, Index begin, Index end) {
+        int64_t words = 0;
+        with_float(args.codec.dtype,
+                   [&](auto t) { words = encode_tiles<decltype(t)>(args, begin, end); });
+        return words;
+      },
+      [](const DecodeArgs& args, Index begin, Index end) {
+        with_float(args.codec.dtype, [&](auto t) { decode_tiles<decltype(t)>(args, begin, end); });
+      },
+      [](const StatsArgs& args, Index begin, Index end) {
+        with_float(args.dtype, [&](auto t) { summarise_tiles<decltype(t)>(args, begin, end); });
+      },
+      [](const PackMaskArgs& args, Index begin, Index end) {
+        with_float_or_bool(args.dtype,
+                           [&](auto t) { pack_mask_words<decltype(t)>(args, begin, end); });
+      },
+      [](const UnpackMaskArgs& args, Index begin, Index end) {
+        with_float_or_bool(args.dtype,
+                           [&](auto t) { unpack_mask_words<decltype(t)>(args, begin, end); });
+      },
+      [](const SpreadArgs& args, Index begin, Index end) {
+        with_float(args.dtype, [&](auto t) { spread_channels<decltype(t)>(args, begin, end); });
+      },
+  };
+}
+
+}  // namespace slimtorch::SLIM_TARGET

@@ -1,0 +1,102 @@
+#include "cuda/launch.h"
+
+#include <cuda/runtime.cuh>
+#include <type_traits>
+
+#include "codec/cuda_kernels.cuh"
+#include "fields/cuda_kernels.cuh"
+#include "spread/cuda_kernels.cuh"
+
+namespace slimtorch::cuda {
+namespace {
+
+unsigned blocks_for(int64_t items, int per_block) {
+  const int64_t blocks = ceil_div(items, per_block);
+  if (blocks > INT32_MAX)
+    throw std::runtime_error("slimtorch: the tensor needs more blocks than a CUDA grid has");
+  return blocks;
+}
+
+// Calls body(type, along) with the template arguments of the codec's kernels.
+template <class Body>
+void with_tile(Dtype dtype, const Geometry& geometry, Body body) {
+  with_float(dtype, [&](auto t) {
+    geometry.along() ? body(t, std::true_type{}) : body(t, std::false_type{});
+  });
+}
+
+template <class... Args>
+void launch_tiles(void (*kernel)(Args...), const Geometry& geometry, int warp_bytes, void* stream,
+                  Args... args) {
+  launch(kernel, blocks_for(geometry.tiles(), kTileWarps), kTileWarps * kLanes,
+         kTileWarps * warp_bytes, stream, args...);
+}
+
+template <class Args>
+void launch_fields(void (*kernel)(Args), int64_t count, int per_thread, void* stream,
+                   const Args& args) {
+  launch(kernel, blocks_for(count, kFieldThreads * per_thread), kFieldThreads, 0, stream, args);
+}
+
+}  // namespace
+
+void Launcher::encode(const EncodeArgs& args, int64_t* words) const {
+  const Geometry& geometry = args.codec.geometry;
+  clear(words, sizeof *words, stream);
+  with_tile(args.codec.dtype, geometry, [&](auto t, auto along) {
+    using T = decltype(t);
+    constexpr bool kAlong = decltype(along)::value;
+    launch_tiles(encode_kernel<T, kAlong>, geometry, encode_warp_bytes<T, kAlong>(geometry.size),
+                 stream, args, reinterpret_cast<unsigned long long*>(words));
+  });
+}
+
+void Launcher::decode(const DecodeArgs& args) const {
+  const Geometry& geometry = args.codec.geometry;
+  with_tile(args.codec.dtype, geometry, [&](auto t, auto along) {
+    using T = decltype(t);
+    constexpr bool kAlong = decltype(along)::value;
+    launch_tiles(decode_kernel<T, kAlong>, geometry,
+                 Tile<typename T::Bits, kAlong>::bytes(geometry.size), stream, args);
+  });
+}
+
+void Launcher::summarise(const StatsArgs& args) const {
+  with_tile(args.dtype, args.geometry, [&](auto t, auto along) {
+    using T = decltype(t);
+    constexpr bool kAlong = decltype(along)::value;
+    launch_tiles(stats_kernel<T, kAlong>, args.geometry,
+                 Tile<typename T::Bits, kAlong>::bytes(args.geometry.size), stream, args);
+  });
+}
+
+void Launcher::pack_mask(const PackMaskArgs& args) const {
+  with_float_or_bool(args.dtype, [&](auto t) {
+    using T = decltype(t);
+    launch_fields(pack_mask_kernel<T>, args.count, kWidestPiece<typename T::Bits>, stream, args);
+  });
+}
+
+void Launcher::unpack_mask(const UnpackMaskArgs& args) const {
+  with_float_or_bool(args.dtype, [&](auto t) {
+    using T = decltype(t);
+    launch_fields(unpack_mask_kernel<T>, args.count, kWidestPiece<typename T::Bits>, stream, args);
+  });
+}
+
+void Launcher::pack_indices(const IndexArgs& args) const {
+  launch_fields(indices_kernel<true>, args.pooling.count, 8, stream, args);
+}
+
+void Launcher::unpack_indices(const IndexArgs& args) const {
+  launch_fields(indices_kernel<false>, args.pooling.count, 8, stream, args);
+}
+
+void Launcher::spread(const SpreadArgs& args) const {
+  with_float(args.dtype, [&](auto t) {
+    launch(spread_kernel<decltype(t)>, blocks_for(args.channels, kLanes), kSpreadWarps * kLanes,
+           kSpreadBytes, stream, args);
+  });
+}
+
+}  // namespace slimtorch::cuda

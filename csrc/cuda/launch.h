@@ -1,0 +1,23 @@
+// The CUDA kernels as host functions. Each enqueues its work on `stream` and returns at once.
+#pragma once
+
+#include "codec/args.h"
+#include "fields/args.h"
+#include "spread/args.h"
+
+namespace slimtorch::cuda {
+
+struct Launcher {
+  void* stream = nullptr;
+
+  void encode(const EncodeArgs& args, int64_t* words) const;
+  void decode(const DecodeArgs& args) const;
+  void summarise(const StatsArgs& args) const;
+  void pack_mask(const PackMaskArgs& args) const;
+  void unpack_mask(const UnpackMaskArgs& args) const;
+  void pack_indices(const IndexArgs& args) const;
+  void unpack_indices(const IndexArgs& args) const;
+  void spread(const SpreadArgs& args) const;
+};
+
+}  // namespace slimtorch::cuda

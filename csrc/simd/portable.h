@@ -1,0 +1,28 @@
+// The part of lanes.h that has no operator, for any processor: NEON on Arm, SSE2 on x86-64.
+#pragma once
+
+SLIM_LANE F minimum(F a, F b) { return a < b ? a : b; }
+SLIM_LANE F maximum(F a, F b) { return a > b ? a : b; }
+
+SLIM_LANE uint32_t ballot(Mask m) {
+  U bits = (U)m & U{1, 2, 4, 8};
+  bits |= __builtin_shuffle(bits, U{2, 3, 0, 1});
+  return bits[0] | bits[1];
+}
+
+SLIM_LANE F widen(Float16, U bits) {
+  const U magnitude = bits & 0x7fffu, moved = magnitude << 13;
+  const U wide = magnitude < 0x0400u   ? as_uint(to_float(magnitude) * 0x1p-24f)
+                 : magnitude < 0x7c00u ? moved + (112u << 23)
+                                       : moved | 0x7f800000u;
+  return as_float(wide | (bits & 0x8000u) << 16);
+}
+
+SLIM_LANE U narrow(Float16, F x) {
+  const U magnitude = as_uint(x) & 0x7fffffffu;
+  // Adding 0.5 rounds a subnormal to a multiple of 2^-24 and leaves that multiple in the low bits.
+  const U subnormal = as_uint(as_float(magnitude) + 0.5f) - as_uint(splat(0.5f));
+  const U normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+  const U half = magnitude < 113u << 23 ? subnormal : normal < 0x7c00u ? normal : splat(0x7c00u);
+  return half | (as_uint(x) >> 16 & 0x8000u);
+}

@@ -1,0 +1,1 @@
+"""Activation compression: what to save for backward, and how."""

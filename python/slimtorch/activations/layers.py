@@ -1,0 +1,100 @@
+"""Follows which module is running, to name layers and to apply `exclude`."""
+
+import contextlib
+import fnmatch
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+Selector = str | nn.Module | type[nn.Module]
+Surround = Callable[[nn.Module, tuple[Any, ...]], Callable[[], None] | None]
+
+
+def as_selectors(exclude: Selector | Iterable[Selector]) -> tuple[Selector, ...]:
+    single = isinstance(exclude, str | nn.Module | type) or not isinstance(exclude, Iterable)
+    selectors: tuple[Any, ...] = (exclude,) if single else tuple(exclude)  # type: ignore[arg-type]
+    for item in selectors:
+        is_class = isinstance(item, type) and issubclass(item, nn.Module)
+        if not (is_class or isinstance(item, str | nn.Module)):
+            raise TypeError(f"exclude takes modules, module classes and layer names, got {item!r}")
+    return selectors
+
+
+class Layer(NamedTuple):
+    name: str
+    excluded: bool
+
+
+class _Running(NamedTuple):
+    module: nn.Module
+    layer: Layer
+    undo: Callable[[], None] | None
+
+
+_OUTSIDE = Layer("(outside any module)", False)
+
+
+class Layers:
+    """A layer's name is its path in the outermost module that holds it."""
+
+    def __init__(self, exclude: tuple[Selector, ...], surround: Surround) -> None:
+        """`surround` runs before each module, and what it returns runs after it."""
+        self.unmatched = {item for item in exclude if isinstance(item, str)}
+        self._exclude, self._surround = exclude, surround
+        self._thread = threading.get_ident()
+        self._known: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
+        self._running: list[_Running] = []
+        for item in exclude:  # a container such as ModuleList is never called itself
+            if isinstance(item, nn.Module):
+                self._exclude += tuple(item.modules())
+
+    @property
+    def current(self) -> Layer:
+        return self._running[-1].layer if self._running else _OUTSIDE
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            try:
+                yield
+            finally:  # torch skips its hooks on KeyboardInterrupt
+                while self._running:
+                    self._leave(self._running[-1].module)
+
+    def _learn(self, module: nn.Module, path: str, excluded: bool) -> None:
+        for item in self._exclude:
+            if not isinstance(item, str):
+                excluded |= item is module or (isinstance(item, type) and isinstance(module, item))
+            elif path and fnmatch.fnmatchcase(path, item):
+                excluded = True
+                self.unmatched.discard(item)
+        known = self._known.get(module, Layer(path or type(module).__name__, False))
+        self._known[module] = Layer(known.name, known.excluded or excluded)
+        for name, child in module.named_children():
+            self._learn(child, f"{path}.{name}" if path else name, excluded)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        if module not in self._known:
+            self._learn(module, "", False)
+        layer = self._known[module]
+        if self.current.excluded:
+            layer = Layer(layer.name, True)
+        self._running.append(_Running(module, layer, self._surround(module, args)))
+
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+            return
+        if self._running and self._running[-1].module is module:
+            undo = self._running.pop().undo
+            if undo is not None:
+                undo()

@@ -1,0 +1,1 @@
+"""Thin ops over the kernels, each with its fake kernel and its PyTorch reference."""

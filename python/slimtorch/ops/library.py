@@ -1,0 +1,50 @@
+"""Loads the compiled kernels and defines ops in the `slimtorch` namespace."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from slimtorch import _C  # noqa: F401  (registers the CPU kernels)
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_cuda = importlib.util.find_spec("slimtorch._cuda")
+CUDA_BUILT = _cuda is not None
+if _cuda is not None and torch.version.cuda:
+    torch.ops.load_library(_cuda.origin)
+
+_library = torch.library.Library("slimtorch", "DEF")
+
+
+def _refuse_cuda(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "slimtorch got a CUDA tensor, but it was built without its CUDA kernels. Install the CUDA "
+        "toolkit, set CUDA_HOME to its folder, and rebuild in a fresh clone of slimtorch: "
+        "pip install --no-cache-dir --no-deps --force-reinstall ."
+    )
+
+
+def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines an op. `reference` specifies it, and runs on devices that have no kernel."""
+    name = _library.define(schema)
+    _library.impl(name, reference, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"slimtorch::{name}", fake, lib=_library)
+    if not CUDA_BUILT and not torch.version.hip:
+        _library.impl(name, _refuse_cuda, "CUDA")
+    return getattr(torch.ops.slimtorch, name).default
+
+
+def writes_in_place(*_: object) -> None:
+    """The fake kernel of an op that only fills its first argument."""
+
+
+def check_float_tensor(name: str, x: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        kind = "a nested tensor" if x.is_nested else f"layout {x.layout}"
+        raise TypeError(f"{name} must be a strided tensor, got {kind}")

@@ -1,0 +1,149 @@
+"""A tensor in the codec's format."""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimtorch.ops import codec
+from slimtorch.ops.codec_reference import read_forms
+from slimtorch.ops.grouping import Grouping, memory
+from slimtorch.ops.method import FORMS
+
+FORMAT_VERSION = 1
+
+
+class Size:
+    """The bytes of a packed tensor. On a GPU they reach the host behind the kernel that packs."""
+
+    def __init__(self, words: Tensor, other_bytes: int) -> None:
+        self._other_bytes = other_bytes
+        self._words = words.to("cpu", non_blocking=words.is_cuda)
+        self.stream = torch.cuda.current_stream(words.device) if words.is_cuda else None
+        self._event = None if self.stream is None else self.stream.record_event()
+
+    def known(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def words(self) -> int:
+        """Blocks until that kernel is done. Work that was queued after it keeps the GPU busy."""
+        if self._event is not None:
+            self._event.synchronize()
+        return int(self._words) + 1  # the padding
+
+    def nbytes(self) -> int:
+        return 4 * self.words() + self._other_bytes
+
+
+class PackedTensor:
+    """What `pack` returns and `unpack` restores. `torch.save` and `torch.load` handle it."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        grouping: Grouping,
+        thresholds: Tensor,
+        channel_stride: int,
+        method: Sequence[int],
+        seed: int,
+    ) -> None:
+        """Encodes the dense tensor `x`. On a GPU a scratch buffer is held until `trim`."""
+        self.shape, self.dtype, self._strides = x.shape, x.dtype, x.stride()
+        self._view, self._window = grouping
+        self._thresholds = thresholds
+        self._settings = (channel_stride, tuple(method), seed)
+        self._table: Tensor
+        self._data: Tensor
+        self._table, self._data, words = codec.encode(
+            memory(x, self._view), self._window, thresholds, *self._settings
+        )
+        self._size = Size(words, self._table.nbytes + thresholds.nbytes)
+        self._trimmed = False
+        if not x.is_cuda:
+            self.trim()
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory that it holds, after `trim`."""
+        self.trim()
+        return sum(t.nbytes for t in self.buffers())
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The share of groups in each form: full, partial, raw and graded."""
+        groups = Grouping(self._view, self._window).groups
+        counts = read_forms(self._table)[:groups].bincount(minlength=len(FORMS)).tolist()
+        return {form: count / (groups or 1) for form, count in zip(FORMS, counts, strict=True)}
+
+    def stride(self) -> tuple[int, ...]:
+        """The strides that `unpack` gives."""
+        return self._strides
+
+    def buffers(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The table, the data and the thresholds."""
+        return self._table, self._data, self._thresholds
+
+    def trim(self, wait: bool = True) -> bool:
+        """Frees the scratch buffer of a GPU pack. Returns False if that means waiting and `wait`
+        forbids it."""
+        if self._trimmed or not (wait or self._size.known()):
+            return self._trimmed
+        words, stream = self._size.words(), self._size.stream
+        if self._data.numel() > words:
+            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+                self._data = self._data[:words].clone()
+            # The copy is queued on the stream that packed, and the caller's may be another.
+            if stream is not None and (current := torch.cuda.current_stream(self.device)) != stream:
+                current.wait_stream(stream)
+        self._trimmed = True
+        return True
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedTensor":
+        """The same packed tensor on `device`."""
+        device = torch.device(device)
+        moved = copy.copy(self)
+        moved._table, moved._data, moved._thresholds = (
+            t.to(device, non_blocking=non_blocking) for t in self.buffers()
+        )
+        return moved
+
+    def empty(self) -> Tensor:
+        """An uninitialised tensor like the original."""
+        return torch.empty_strided(self.shape, self._strides, dtype=self.dtype, device=self.device)
+
+    def decode(self, out: Tensor, support: bool = False) -> Tensor:
+        """Fills the memory of the dense tensor `out`; with `support`, only zeros are right."""
+        flat, table = memory(out, self._view), self._table
+        codec.decode(
+            flat, self._window, self._thresholds, *self._settings, table, self._data, support
+        )
+        return out
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.trim()
+        state = {name: value for name, value in vars(self).items() if name != "_size"}
+        return {**state, "version": FORMAT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop("version", None)) != FORMAT_VERSION:
+            raise ValueError(
+                f"this PackedTensor has format version {version!r}, and this slimtorch reads "
+                f"version {FORMAT_VERSION}: upgrade slimtorch"
+            )
+        self.__dict__.update(state)
+
+    def __repr__(self) -> str:
+        return (
+            f"PackedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device='{self.device}', nbytes={self.nbytes})"
+        )
+
+
+torch.serialization.add_safe_globals([PackedTensor])

@@ -1,0 +1,59 @@
+"""The ops as torch sees them."""
+
+import pytest
+import torch
+
+import slimtorch
+from slimtorch.ops import codec, fields, library, spread, stats
+from slimtorch.ops.method import Method
+
+
+def calls(device):
+    x = torch.randn(2, 4, 64, device=device)
+    settings = ([64], spread.channel_thresholds(x, 0.5), 64, list(Method()), 7)
+    table, data, _ = codec.encode(x, *settings)
+    indices = torch.zeros(1, 1, 2, 2, 3, dtype=torch.int64, device=device)
+    pooling = ([1, 4, 4], [1, 2, 2], [1, 2, 2], [0, 0, 0])
+    return {
+        codec.encode: (x, *settings),
+        codec.decode: (x.clone(), *settings, table, data, False),
+        stats.group_stats_op: (x.view(2, 1, 4, 64, 1).clone().requires_grad_(), [1, 3, 5]),
+        spread.channel_thresholds: (x, 0.5),
+        fields.pack_mask: (x, 0.0, 1.0),
+        fields.unpack_mask: (x.clone(), fields.pack_mask(x, 0, 1), x.new_ones(2)),
+        fields.pack_indices: (indices, *pooling),
+        fields.unpack_indices: (indices.clone(), *pooling, fields.pack_indices(indices, *pooling)),
+    }
+
+
+def test_every_op_passes_opcheck(device):
+    defined = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("slimtorch::")}
+    assert {op.name() for op in calls(device)} == defined
+    torch.use_deterministic_algorithms(True)  # fills the unused end of a GPU's scratch buffer
+    try:
+        for op, arguments in calls(device).items():
+            assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_ops_refuse_buffers_of_the_wrong_size(device):
+    arguments = list(calls(device)[codec.decode])
+    arguments[6] = arguments[6][:0]
+    with pytest.raises(RuntimeError, match="table must have 2 elements, got 0"):
+        codec.decode(*arguments)
+
+
+def test_group_stats_compiles_whole():
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    compiled = torch.compile(slimtorch.group_stats, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, (2, 2)), slimtorch.group_stats(x, (2, 2)))
+
+
+def test_a_build_without_cuda_says_how_to_rebuild(monkeypatch):
+    monkeypatch.setattr(library, "CUDA_BUILT", False)
+    with torch.library._scoped_library("slimtorch", "FRAGMENT") as scoped:
+        monkeypatch.setattr(library, "_library", scoped)
+        op = library.define("probe(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+        with pytest.raises(RuntimeError, match=r"without its CUDA kernels.*pip install"):
+            op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), torch.ones(1))
