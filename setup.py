@@ -35,21 +35,25 @@ def extension(name: str, folder: str, **options: object) -> object:
     )
 
 
-extensions = [extension("slimtorch._C", "cpu")]
-if toolkit := find_toolkit():
-    cpp_extension.CUDA_HOME = str(toolkit)
-    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", ARCHITECTURES)
-    extensions.append(
-        extension(
-            "slimtorch._cuda",
-            "cuda",
-            define_macros=[("USE_CUDA", None)],
-            library_dirs=[str(toolkit / "lib64"), str(toolkit / "lib")],
-            # A static runtime serves any CUDA build of torch. libtorch brings in libtorch_cuda,
-            # which a CPU-only torch lacks at build time.
-            libraries=["cudart_static", "rt", "dl"],
-            extra_link_args=["-Wl,--no-as-needed", "-ltorch"],
+def all_extensions() -> list[object]:
+    extensions = [extension("slimtorch._C", "cpu")]
+    if toolkit := find_toolkit():
+        cpp_extension.CUDA_HOME = str(toolkit)
+        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", ARCHITECTURES)
+        extensions.append(
+            extension(
+                "slimtorch._cuda",
+                "cuda",
+                define_macros=[("USE_CUDA", None)],
+                library_dirs=[str(toolkit / "lib64"), str(toolkit / "lib")],
+                # A static runtime serves any CUDA build of torch. libtorch brings in libtorch_cuda,
+                # which a CPU-only torch lacks at build time.
+                libraries=["cudart_static", "rt", "dl"],
+                extra_link_args=["-Wl,--no-as-needed", "-ltorch"],
+            )
         )
-    )
+    return extensions
 
-setup(ext_modules=extensions, cmdclass={"build_ext": cpp_extension.BuildExtension})
+
+if __name__ == "__main__":
+    setup(ext_modules=all_extensions(), cmdclass={"build_ext": cpp_extension.BuildExtension})

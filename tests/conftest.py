@@ -1,16 +1,14 @@
 import os
-import warnings
 
 import pytest
 import torch
 
 from slimtorch import _C
 
-# test_cuda_source.py reruns tests/ops with a library that takes over CPU tensors.
-EMULATOR = os.environ.get("SLIMTORCH_EMULATOR")
-if EMULATOR:
-    with warnings.catch_warnings(action="ignore"):
-        torch.ops.load_library(EMULATOR)
+# test_sanitizers.py reruns tests/ops with a library that takes over CPU tensors.
+SANITIZED = os.environ.get("SLIMTORCH_KERNELS")
+if SANITIZED:
+    torch.ops.load_library(SANITIZED)
 
 GPU = pytest.param(
     "cuda",
@@ -29,7 +27,7 @@ def device(request):
         yield request.param
 
 
-@pytest.fixture(params=["emulator"] if EMULATOR else [*_C.instruction_sets(), GPU])
+@pytest.fixture(params=["sanitized"] if SANITIZED else [*_C.instruction_sets(), GPU])
 def backend(request):
     """The device of each set of kernels in turn."""
     best = _C.instruction_set()

@@ -72,8 +72,8 @@ struct Ops {
     const Codec codec = codec_of(x, window, thresholds, channel_stride, method, seed);
     Device device(x);
     const int64_t tiles = codec.geometry.tiles();
-    // A writer may touch two words past its record.
-    const int64_t tile_words = max_record_words(codec.geometry.size, 8 * x.element_size()) + 2;
+    // A writer may touch one word past its record.
+    const int64_t tile_words = max_record_words(codec.geometry.size, 8 * x.element_size()) + 1;
     Tensor table = torch::stable::new_empty(x, {tiles, 2}, ScalarType::Long);
     Tensor scratch =
         torch::stable::new_empty(x, {tiles * tile_words + kPaddingWords}, ScalarType::Int);

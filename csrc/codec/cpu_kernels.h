@@ -6,7 +6,7 @@
 
 namespace slimtorch::SLIM_TARGET {
 
-// Appends records to a buffer that has two words to spare after the last.
+// Appends records to a buffer that has a word to spare after the last.
 class Writer {
  public:
   explicit Writer(uint32_t* data) : record_(data), end_(data) {}
@@ -14,25 +14,17 @@ class Writer {
   SLIM_LANE void open(uint32_t words) {
     record_ = end_;
     end_ += words;
-    std::memset(record_, 0, (words + 2) * sizeof(uint32_t));
+    std::memset(record_, 0, (words + 1) * sizeof(uint32_t));
   }
 
-  SLIM_LANE void put(U position, U value) {
-    const U word = position >> 5, shift = position & 31u;
-    uint32_t index[kLanes], low[kLanes], high[kLanes];
+  SLIM_LANE void merge(U word, U bits) {
+    uint32_t index[kLanes], value[kLanes];
     store(index, word);
-    store(low, value << shift);
-    store(high, value >> 1 >> (31u - shift));
-    asm("" : "+m"(index), "+m"(low), "+m"(high));  // scalar loads beat extraction from a vector
+    store(value, bits);
+    asm("" : "+m"(index), "+m"(value));  // scalar loads beat extraction from a vector
     uint32_t* record = record_;
     SLIM_UNROLL
-    for (int l = 0; l < kLanes; ++l) {
-      uint32_t* p = record + index[l];
-      p[0] |= low[l];
-      asm("" ::
-              : "memory");  // one 8-byte access would stall on a neighbour's half-overlapping store
-      p[1] |= high[l];
-    }
+    for (int l = 0; l < kLanes; ++l) record[index[l]] |= value[l];
   }
 
   const uint32_t* record() const { return record_; }
@@ -42,18 +34,17 @@ class Writer {
   uint32_t *record_, *end_;
 };
 
-SLIM_LANE void prefetch_lines(const void* p, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(static_cast<const char*>(p) + i, 0, 2);
-}
-
 template <class T>
 int64_t encode_tiles(const EncodeArgs& args, int64_t begin, int64_t end) {
   const Codec codec = args.codec;
   const auto* x = static_cast<const typename T::Bits*>(args.x);
   Writer writer(args.data);
+  Lookahead lookahead(codec.geometry, x);
   Tile tiles[kParts];
   Lane lanes[kParts];
+  for (Tile& tile : tiles) tile.lookahead = &lookahead;
   for (int64_t index = begin; index < end; ++index) {
+    lookahead.aim(index);
     for (int p = 0; p < kParts; ++p) {
       Placement placement;
       placement.locate(codec.geometry, index * kTileGroups + p * kLanes);
@@ -74,7 +65,10 @@ void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
   Tile tiles[kParts] = {};
   Lane lanes[kParts];
   Placement placements[kParts];
+  Lookahead lookahead(geometry, out);
+  for (Tile& tile : tiles) tile.lookahead = &lookahead;
   for (int64_t index = begin; index < end; ++index) {
+    if (!streams(geometry, out)) lookahead.aim(index);
     for (int p = 0; p < kParts; ++p) {
       placements[p].locate(geometry, index * kTileGroups + p * kLanes);
       lanes[p] = placements[p].describe(args.codec);
@@ -83,15 +77,19 @@ void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
     decode_tile<T>(args, index, entry, tiles, lanes);
     for (int p = 0; p < kParts; ++p) placements[p].write(geometry, tiles[p], out);
   }
+  __sync_synchronize();  // orders the streamed stores
 }
 
 template <class T>
 void summarise_tiles(const StatsArgs& args, int64_t begin, int64_t end) {
   using Bits = typename T::Bits;
   const Geometry geometry = args.geometry;
+  Lookahead lookahead(geometry, static_cast<const Bits*>(args.x));
   Tile tile;
+  tile.lookahead = &lookahead;
   for (int64_t index = begin * kTileGroups; index < lesser(end * kTileGroups, geometry.groups);
        index += kLanes) {
+    if (index % kTileGroups == 0) lookahead.aim(index / kTileGroups);
     Placement placement;
     placement.locate(geometry, index);
     placement.read(geometry, static_cast<const Bits*>(args.x), tile);

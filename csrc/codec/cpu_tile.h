@@ -5,17 +5,73 @@
 
 namespace slimtorch::SLIM_TARGET {
 
+// Rows a multiple of 2 KB apart evict each other from the cache, so whole lines bypass it.
+template <class Bits>
+SLIM_LANE bool streams(const Geometry& geometry, const Bits* out) {
+  return kLanes * sizeof(Bits) == 64 && geometry.cell * sizeof(Bits) % 2048 == 0 &&
+         reinterpret_cast<uintptr_t>(out) % 64 == 0;
+}
+
+// Fetches the next tile into the cache, a few lines at a time, while this one is worked on. A tile
+// has more rows than the hardware's prefetcher has streams.
+class Lookahead {
+ public:
+  template <class Bits>
+  Lookahead(const Geometry& geometry, const Bits* tensor)
+      : geometry_(geometry), tensor_(reinterpret_cast<uintptr_t>(tensor)), element_(sizeof(Bits)) {
+    // Tiles are taken to have the shape of the first.
+    const int row_lines = (geometry.along() ? kMaxGroup : kTileGroups) * kLines / kTileValues;
+    for (int line = 0; line < kLines; ++line) {
+      const int row = line / row_lines, column = line % row_lines * kTileValues / kLines;
+      const Group group = geometry.locate(geometry.along() ? row : column);
+      const int value = geometry.along() ? column : row;
+      offsets_[line] = value < group.count ? geometry.at(group, value) * element_ : 0;
+    }
+  }
+
+  SLIM_LANE void aim(int64_t tile) {
+    const Group group = geometry_.locate((tile + 1) * kTileGroups);
+    start_ = tensor_ + (group.origin + group.phase) * element_;
+    line_ = 0;
+  }
+
+  template <int kCount>
+  SLIM_LANE void fetch() {
+    if (start_ == 0) return;  // never aimed
+    const int64_t* offsets = offsets_ + line_ % kLines;
+    SLIM_UNROLL
+    for (int k = 0; k < kCount; ++k)
+      __builtin_prefetch(reinterpret_cast<const void*>(start_ + offsets[k]), 0, 3);
+    line_ += kCount;
+  }
+
+  static constexpr int kLines = 128;  // of a float32 tile
+
+ private:
+  static constexpr int kTileValues = kTileGroups * kMaxGroup;
+
+  const Geometry& geometry_;
+  uintptr_t tensor_, start_ = 0;
+  int64_t element_, offsets_[kLines];
+  uint32_t line_ = 0;
+};
+
 // Row i holds value i of each lane's group.
 struct Tile {
+  static constexpr int kBlockLines = Lookahead::kLines / kParts / (kMaxGroup / kBlock);
+
   U rows[kMaxGroup];
+  Lookahead* lookahead;
 
   SLIM_LANE U get(int i) const { return rows[i]; }
   SLIM_LANE void set(int i, U bits) { rows[i] = bits; }
   SLIM_LANE void get(int first, U (&bits)[kBlock]) const {
+    lookahead->fetch<kBlockLines / 2>();  // the encoder gets each block twice
     SLIM_UNROLL
     for (int k = 0; k < kBlock; ++k) bits[k] = rows[first + k];
   }
   SLIM_LANE void set(int first, const U (&bits)[kBlock]) {
+    lookahead->fetch<kBlockLines>();
     SLIM_UNROLL
     for (int k = 0; k < kBlock; ++k) rows[first + k] = bits[k];
   }
@@ -92,7 +148,12 @@ class Placement {
     if (is_whole() && group.in_one_row()) {
       Bits* p = out + group.origin;
       const int64_t cell = geometry.cell;
-      for (int i = 0, count = group.count; i < count; ++i, p += cell) store(p, tile.rows[i]);
+      const int count = group.count;
+      if (streams(geometry, out)) {
+        for (int i = 0; i < count; ++i, p += cell) stream(p, tile.rows[i]);
+      } else {
+        for (int i = 0; i < count; ++i, p += cell) store(p, tile.rows[i]);
+      }
       return;
     }
     for (const Span& span : *this) {
@@ -153,6 +214,17 @@ class Placement {
         const Bits* p = x + geometry.at(span_[0].group, block);
         SLIM_UNROLL
         for (int l = 0; l < kLanes; ++l) square[l] = load(p + l * stride);
+      } else if (is_whole()) {
+        const Group& group = span_[0].group;
+        SLIM_UNROLL
+        for (int l = 0; l < kLanes; ++l) square[l] = splat(0u);
+        for (int i = block, limit = lesser(group.count, block + kLanes), count; i < limit;
+             i += count) {
+          count = row_rest(group, i, limit);
+          const Bits* p = x + geometry.at(group, i);
+          SLIM_UNROLL
+          for (int l = 0; l < kLanes; ++l) load_some(square[l], p + l * stride, i - block, count);
+        }
       } else {
         for (int l = 0; l < kLanes; ++l) rows[l] = splat(0u);
         visit_block(geometry, block, [&](int lane, int64_t offset, int first, int count) {
@@ -180,6 +252,15 @@ class Placement {
         Bits* p = out + geometry.at(span_[0].group, block);
         SLIM_UNROLL
         for (int l = 0; l < kLanes; ++l) store(p + l * stride, square[l]);
+      } else if (is_whole()) {
+        const Group& group = span_[0].group;
+        for (int i = block, limit = lesser(group.count, block + kLanes), count; i < limit;
+             i += count) {
+          count = row_rest(group, i, limit);
+          Bits* p = out + geometry.at(group, i);
+          SLIM_UNROLL
+          for (int l = 0; l < kLanes; ++l) store_some(p + l * stride, square[l], i - block, count);
+        }
       } else {
         U rows[kLanes];
         SLIM_UNROLL

@@ -30,11 +30,8 @@ class Writer {
     __syncwarp();
   }
 
-  SLIM_LANE void put(U position, U value) {
-    const U word = position >> 5;
-    const U low = value << (position & 31), high = __funnelshift_l(value, 0, position);
-    if (low != 0) atomicOr(record_ + slot(word), low);
-    if (high != 0) atomicOr(record_ + slot(word + 1), high);
+  SLIM_LANE void merge(U word, U bits) {
+    if (bits != 0) atomicOr(record_ + slot(word), bits);
   }
 
   // Copies the record out and returns where it starts.

@@ -306,12 +306,19 @@ class Dither {
                  uint32_t((seed >> 32) + (first >> 32)));
   }
 
+  // The sequence from term `first` on.
+  SLIM_LANE Dither from(int first) const { return Dither(start_ + uint32_t(first) * kGolden); }
+
   // Uniform in [1, 2).
   SLIM_LANE F at(int i) const {
-    return as_float(((start_ + uint32_t(i) * 5184445u) & 0x7fffffu) | 0x3f800000u);
+    return as_float(((start_ + uint32_t(i) * kGolden) & 0x7fffffu) | 0x3f800000u);
   }
 
  private:
+  static constexpr uint32_t kGolden = 5184445;  // 2^23 over the golden ratio
+
+  SLIM_LANE explicit Dither(U start) : start_(start) {}
+
   static SLIM_LANE U mix(U h) {
     h = (h ^ h >> 16) * 0x45d9f3bu;
     h = (h ^ h >> 16) * 0x45d9f3bu;

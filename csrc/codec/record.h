@@ -2,7 +2,7 @@
 //
 // A tile is `kParts` vectors of lanes. The back end supplies, for each part, a Tile with the
 // lanes' values (get and set, by block or by value) and a Lane; and for the record a Writer
-// (open, put), which like the Reader takes one bit position for each lane.
+// (open, and merge, which ORs bits into one word for each lane).
 #pragma once
 
 #include "codec/form.h"
@@ -22,31 +22,28 @@ SLIM_LANE U body_bits(const Codec& codec, const Plan& plan) {
   return preamble_bits<T>(codec, plan.form, plan.head) + plan.present.count() * plan.grid.width;
 }
 
-// Calls field(lanes, value, position, bits) for each field that precedes the codes in a body.
+// Calls fields.field(lanes, value, bits) for each field that precedes the codes in a body.
 template <class T, class Field>
-SLIM_LANE void visit_preamble(const Codec& codec, Plan& plan, U position, const Field& field) {
+SLIM_LANE void visit_preamble(const Codec& codec, Plan& plan, Field& fields) {
   const Mask partial = plan.form == uint32_t{kPartial}, wide = is_long(plan.form, plan.head);
   const Mask collapsed = partial | (plan.form == uint32_t{kFull});
   Extremes& e = plan.extremes;
-  if (any(collapsed)) field(collapsed, e.rest, position, T::kBits);
+  if (any(collapsed)) fields.field(collapsed, e.rest, T::kBits);
   if (any(wide)) {
     U base = as_uint(plan.grid.base), step = as_uint(plan.grid.step);
-    field(wide, base, position, 32);
-    field(wide, step, position + 32u, 32);
+    fields.field(wide, base, 32);
+    fields.field(wide, step, 32);
     plan.grid.base = as_float(base);
     plan.grid.step = as_float(step);
   }
   if (!any(partial)) return;
-  const uint32_t index_bits = position_bits(codec.geometry.size);
-  position += T::kBits;
   if (codec.method.keeps_max) {
-    field(partial, e.max, position, T::kBits);
-    field(partial, e.max_position, position + T::kBits, index_bits);
-    position += T::kBits + index_bits;
+    fields.field(partial, e.max, T::kBits);
+    fields.field(partial, e.max_position, position_bits(codec.geometry.size));
   }
   if (codec.method.keeps_min) {
-    field(partial, e.min, position, T::kBits);
-    field(partial, e.min_position, position + T::kBits, index_bits);
+    fields.field(partial, e.min, T::kBits);
+    fields.field(partial, e.min_position, position_bits(codec.geometry.size));
   }
 }
 
@@ -71,25 +68,46 @@ class Reader {
   uint32_t last_;
 };
 
-template <class Writer>
-struct PutField {
-  Writer& writer;
-  SLIM_LANE void operator()(Mask lanes, U& value, U position, uint32_t) const {
-    writer.put(lanes ? position : splat(0u), lanes ? value : splat(0u));
+// Reads each lane's fields one after another.
+struct Cursor {
+  const Reader& reader;
+  U position;
+
+  SLIM_LANE void field(Mask lanes, U& value, uint32_t bits) {
+    value = lanes ? reader.get(position) & Presence::ones(splat(bits)) : value;
+    position = lanes ? position + bits : position;
   }
 };
 
-struct GetField {
-  const Reader& reader;
-  SLIM_LANE void operator()(Mask lanes, U& value, U position, uint32_t bits) const {
-    value = lanes ? reader.get(position) & Presence::ones(splat(bits)) : value;
+// Writes each lane's fields one after another. What spills into the next word waits for the field
+// that follows it there, so a field costs one access.
+template <class Writer>
+class Appender {
+ public:
+  SLIM_LANE Appender(Writer& writer, U position) : writer_(writer), position_(position) {}
+
+  SLIM_LANE void append(U value, U length) {
+    const U shift = position_ & 31u;
+    writer_.merge(position_ >> 5, spill_ | value << shift);
+    spill_ = value >> 1 >> (31u - shift);
+    position_ += length;
   }
+
+  SLIM_LANE void field(Mask lanes, U value, uint32_t bits) {
+    append(lanes ? value : splat(0u), lanes ? splat(bits) : splat(0u));
+  }
+
+  SLIM_LANE void finish() { writer_.merge(position_ >> 5, spill_); }
+
+ private:
+  Writer& writer_;
+  U position_, spill_ = splat(0u);
 };
 
 // Writes codes of at most 32 / kPerWord bits, a word of them at a time.
 template <class T, int kPerWord, bool kDense, class Tile, class Writer>
 SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dither& dither,
-                         U position, Writer& writer) {
+                         Appender<Writer>& body) {
   const Grid& grid = plan.grid;
   const F inverse_step = grid.width != 0u ? 1.0f / grid.step : splat(0.0f);
   for (int first = 0; first < size; first += kBlock) {
@@ -101,7 +119,8 @@ SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dit
       U word = splat(0u), length = kDense ? grid.width * uint32_t{kPerWord} : splat(0u);
       SLIM_UNROLL
       for (int k = start + kPerWord - 1; k >= start; --k) {
-        const U code = quantise(widen(T{}, bits[k]), grid.base, inverse_step, dither.at(first + k));
+        const U code =
+            quantise(widen(T{}, bits[k]), grid.base, inverse_step, dither.from(first).at(k));
         if (kDense) {
           word = (word << grid.width) + code;
         } else {
@@ -110,8 +129,7 @@ SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dit
           length = live ? length + grid.width : length;
         }
       }
-      writer.put(position, word);
-      position += length;
+      body.append(word, length);
     }
   }
 }
@@ -119,7 +137,7 @@ SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dit
 // Writes codes of any width, exact values among them.
 template <class T, class Tile, class Writer>
 SLIM_LANE void put_wide_codes(const Tile& tile, int size, const Plan& plan, const Dither& dither,
-                              U position, Writer& writer) {
+                              Appender<Writer>& body) {
   const Mask exact = is_exact(plan.form, plan.head);
   const F inverse_step = 1.0f / plan.grid.step;
   for (int i = 0; i < size; ++i) {
@@ -127,8 +145,7 @@ SLIM_LANE void put_wide_codes(const Tile& tile, int size, const Plan& plan, cons
     const U bits = tile.get(i);
     const U code =
         exact ? bits : quantise(widen(T{}, bits), plan.grid.base, inverse_step, dither.at(i));
-    writer.put(position, live ? code : splat(0u));
-    position = live ? position + plan.grid.width : position;
+    body.append(live ? code : splat(0u), live ? plan.grid.width : splat(0u));
   }
 }
 
@@ -155,28 +172,34 @@ SLIM_LANE TileEntry encode_tile(const Codec& codec, int64_t index, const Tile* t
   for (int p = 0; p < kParts; ++p) {
     Plan& plan = plans[p];
     const Mask masked = is_masked(plan.head);
-    if (codec.method.graded) writer.put(places[p].head, plan.head);
+    // A head lies at a multiple of its length, so within one word.
+    if (codec.method.graded) writer.merge(places[p].head >> 5, plan.head << (places[p].head & 31u));
     if (any(masked)) {
-      const Presence mask = plan.present.where(masked, Presence::none());
-      writer.put(places[p].mask, mask.low);
-      if (size > 32) writer.put(mask.high != 0u ? places[p].mask + 32u : splat(0u), mask.high);
+      const Presence present = plan.present.where(masked, Presence::none());
+      const U length = mask_bits(plan.head, lanes[p].count),
+              low = length < 32u ? length : splat(32u);
+      Appender<Writer> mask(writer, places[p].mask);
+      mask.append(present.low, low);
+      if (size > 32) mask.append(present.high, length - low);
+      mask.finish();
     }
-    visit_preamble<T>(codec, plan, places[p].body, PutField<Writer>{writer});
 
-    const U position = places[p].body + preamble_bits<T>(codec, plan.form, plan.head);
+    Appender<Writer> body(writer, places[p].body);
+    visit_preamble<T>(codec, plan, body);
     const Dither dither(codec.seed, index, lane_index() + uint32_t(p * kLanes));
     const U width = lanes[p].count != 0u ? plan.grid.width : splat(0u);
     if (any(width > 8u)) {
-      put_wide_codes<T>(tiles[p], size, plan, dither, position, writer);
+      put_wide_codes<T>(tiles[p], size, plan, dither, body);
     } else if (any(width != 0u)) {
       plan.grid.width = width;
       if (any(width > 4u))
-        put_codes<T, 4, false>(tiles[p], size, plan, dither, position, writer);
+        put_codes<T, 4, false>(tiles[p], size, plan, dither, body);
       else if (any(masked | (lanes[p].count != uint32_t(ceil_div(size, kBlock) * kBlock))))
-        put_codes<T, 8, false>(tiles[p], size, plan, dither, position, writer);
+        put_codes<T, 8, false>(tiles[p], size, plan, dither, body);
       else
-        put_codes<T, 8, true>(tiles[p], size, plan, dither, position, writer);
+        put_codes<T, 8, true>(tiles[p], size, plan, dither, body);
     }
+    body.finish();
   }
   return entry;
 }
@@ -195,7 +218,7 @@ SLIM_LANE void get_codes(Tile& tile, int size, const Plan& plan, const Dither& d
       if (kDense) position += grid.width * uint32_t{kPerWord};
       SLIM_UNROLL
       for (int k = start; k < start + kPerWord; ++k) {
-        bits[k] = narrow(T{}, restore(word & code_mask, grid, dither.at(first + k)));
+        bits[k] = narrow(T{}, restore(word & code_mask, grid, dither.from(first).at(k)));
         if (kDense) {
           word >>= grid.width;
         } else {
@@ -248,13 +271,14 @@ SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntr
   const Reader reader(args, entry);
   const Codec& codec = args.codec;
   const int size = codec.geometry.size;
-  Plan plans[kParts] = {};
+  Plan plans[kParts];
   uint32_t end = 0;
   for (int p = 0; p < kParts; ++p) {
     const U lane = lane_index() + uint32_t(p * kLanes);
     const U form = (splat(entry.form_low) >> lane & 1u) | (splat(entry.form_high) >> lane & 1u)
                                                               << 1;
     plans[p].form = form;
+    plans[p].head = splat(0u);
     if (codec.method.graded) {
       plans[p].head = reader.get(allot(head_bits(form), end)) & Presence::ones(head_bits(form));
     }
@@ -274,8 +298,9 @@ SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntr
   for (int p = 0; p < kParts; ++p) {
     Plan& plan = plans[p];
     Grid& grid = plan.grid;
-    const U body = allot(body_bits<T>(codec, plan), end);
-    visit_preamble<T>(codec, plan, body, GetField{reader});
+    plan.extremes = {splat(0u), splat(0u), splat(0u), splat(0u), splat(0u)};
+    Cursor body{reader, allot(body_bits<T>(codec, plan), end)};
+    visit_preamble<T>(codec, plan, body);
     grid.base = grid.width == 0u ? widen(T{}, plan.extremes.rest) : grid.base;
     grid.width = lanes[p].count != 0u ? grid.width : splat(0u);
     if (args.support) {
@@ -283,7 +308,7 @@ SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntr
       grid = {quantised ? splat(1.0f) : grid.base, splat(0.0f), quantised ? splat(0u) : grid.width};
     }
 
-    const U position = body + preamble_bits<T>(codec, plan.form, plan.head);
+    const U position = body.position;
     const Dither dither(codec.seed, index, lane_index() + uint32_t(p * kLanes));
     if (any((grid.width > 8u) | (plan.form == uint32_t{kPartial})))
       get_wide_codes<T>(tiles[p], codec, plan, dither, position, reader);

@@ -17,6 +17,8 @@ SLIM_LANE void store(uint16_t* p, U x) {
 }
 SLIM_LANE void store(uint8_t* p, U x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8((__m512i)x)); }
 
+SLIM_LANE void stream(uint32_t* p, U x) { _mm512_stream_si512((__m512i*)p, (__m512i)x); }
+
 template <class Bits>
 SLIM_LANE void load_some(U& x, const Bits* p, int first, int count) {
   const __mmask16 m = ((1u << count) - 1) << first;

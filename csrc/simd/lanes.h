@@ -79,6 +79,12 @@ SLIM_LANE void store(Bits* p, U x) {
   *reinterpret_cast<Vector*>(p) = __builtin_convertvector(x, Vector);
 }
 
+// A store that may bypass the cache, to an address aligned to the vector.
+template <class Bits>
+SLIM_LANE void stream(Bits* p, U x) {
+  store(p, x);
+}
+
 #if SLIM_LANES == 16
 #include "simd/avx512.h"
 #elif SLIM_LANES == 8

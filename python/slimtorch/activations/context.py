@@ -19,7 +19,7 @@ from slimtorch.activations.store import Store
 from slimtorch.activations.watcher import Watcher
 from slimtorch.ops.packing import check_threshold
 
-DEFAULT_THRESHOLD = 0.5
+DEFAULT_THRESHOLD = 0.6
 
 _local = threading.local()  # .watcher: that of the innermost context
 _warned: set[tuple[str, int, str]] = set()
@@ -79,8 +79,7 @@ class compress_activations:
             if self._enabled:
                 store = Store(self._threshold, self._ledger)
                 watcher = Watcher(store, self._exclude)
-                # The newest size is not awaited: nothing is queued behind it to keep the GPU busy.
-                stack.callback(store.catch_up, untrimmed=1)
+                stack.callback(store.catch_up, closing=True)
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(watcher.pack, Slot.restore)
                 )

@@ -1,22 +1,13 @@
 """The lossless forms of a saved tensor. Each fills a dense tensor like the one it was made from."""
 
 import math
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from slimtorch.activations.needs import Between, Lossless, Rectified, TwoValued, WindowIndices
+from slimtorch.activations.needs import Between, Rectified, TwoValued, WindowIndices
 from slimtorch.ops import fields
 from slimtorch.ops.grouping import memory
-
-
-class Form(Protocol):
-    name: str
-
-    def buffers(self) -> tuple[Tensor, ...]: ...
-
-    def decode(self, out: Tensor) -> None: ...
 
 
 class Mask:
@@ -29,7 +20,7 @@ class Mask:
         self._bits = fields.pack_mask(memory(x), low, high)
         self._levels = x.new_full((2,), -math.inf if low else 0)
         if isinstance(need, TwoValued) and x.dtype != torch.bool:
-            self._levels[1] = x.amax()
+            self._levels[1:].copy_(x.amax())
         else:
             self._levels[1:].fill_(low + 1 if math.isnan(high) else (low + high) / 2)
 
@@ -47,7 +38,7 @@ class Indices:
         self._pooling = (need.size, need.window, need.stride, need.padding)
         planes = (*[1] * (3 - need.dims), *x.shape[-need.dims :])
         inner = 1 if x.is_contiguous() else x.size(1)
-        self._view = (-1, *planes, inner)
+        self._view = (x.numel() // (math.prod(planes) * inner), *planes, inner)
         self._fields = fields.pack_indices(memory(x, self._view), *self._pooling)
 
     @staticmethod
@@ -60,19 +51,3 @@ class Indices:
 
     def decode(self, out: Tensor) -> None:
         fields.unpack_indices(memory(out, self._view), *self._pooling, self._fields)
-
-
-class Nothing:
-    name = "shape"
-
-    def buffers(self) -> tuple[Tensor, ...]:
-        return ()
-
-    def decode(self, out: Tensor) -> None:
-        """Backward reads no value of `out`."""
-
-
-def lossless_form(x: Tensor, need: Lossless) -> Form:
-    if isinstance(need, WindowIndices):
-        return Indices(x, need)
-    return Mask(x, need) if isinstance(need, Between | Rectified | TwoValued) else Nothing()

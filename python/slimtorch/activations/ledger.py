@@ -13,6 +13,11 @@ class Ledger:
         self.rows: defaultdict[_Key, list[int]] = defaultdict(lambda: [0, 0])  # before, after
         self.waiting: deque[Entry] = deque()  # for a size from the GPU
 
+    def add_exact(self, layer: str, reason: str, before: int, after: int) -> None:
+        row = self.rows[layer, "exact", reason]
+        row[0] += before
+        row[1] += after
+
     def collect(self, wait: bool) -> None:
         while self.waiting and self.waiting[0].resolve(wait):
             self.waiting.popleft()
@@ -27,7 +32,7 @@ class Entry:
     """One tensor's share of the ledger, under the first layer that saved it."""
 
     def __init__(self, ledger: Ledger, layer: str) -> None:
-        self._ledger, self._key = ledger, (layer, "", "")
+        self._ledger, self._key = ledger, (layer, "shape", "")
         self._before = self._after = 0
         self._size: Size | None = None
 
@@ -42,7 +47,6 @@ class Entry:
         self._move(1)
         if size is not None:
             self._ledger.waiting.append(self)
-            self._ledger.collect(wait=False)
 
     def resolve(self, wait: bool) -> bool:
         if self._size is not None and (wait or self._size.known()):

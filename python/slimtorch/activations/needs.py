@@ -54,9 +54,9 @@ class Shape:
     """No values."""
 
 
-Lossless = Between | Rectified | TwoValued | WindowIndices | Shape
-Need = Exact | Approximate | Lossless
+Need = Exact | Approximate | Between | Rectified | TwoValued | WindowIndices | Shape
 
+RECTIFIED, TWO_VALUED, SHAPE = Rectified(), TwoValued(), Shape()
 WEIGHT = Exact("a weight")
 STATISTICS = Exact("statistics")
 SMALL = Exact("small")

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.activations.needs import (
+    RECTIFIED,
+    SHAPE,
     STATISTICS,
+    TWO_VALUED,
     WEIGHT,
     Approximate,
     Between,
     Need,
-    Rectified,
-    Shape,
     Triple,
-    TwoValued,
     WindowIndices,
 )
 
@@ -28,14 +28,21 @@ Node = Any
 Rule = Callable[[Node], dict[str, Need]]
 
 
+def _always(**needs: Need) -> Rule:
+    return lambda _: needs
+
+
+_MAP = Approximate(channel_dim=1)
+_batch_norm = _always(
+    input=_MAP,
+    weight=WEIGHT,
+    **dict.fromkeys(("running_mean", "running_var", "result1", "result2"), STATISTICS),
+)
+
+
 def _convolution(node: Node) -> dict[str, Need]:
     trains_weight = node.next_functions[1][0] is not None
-    return {"input": Approximate(1) if trains_weight else Shape(), "weight": WEIGHT}
-
-
-def _batch_norm(_: Node) -> dict[str, Need]:
-    statistics = dict.fromkeys(("running_mean", "running_var", "result1", "result2"), STATISTICS)
-    return {"input": Approximate(1), "weight": WEIGHT, **statistics}
+    return {"input": _MAP if trains_weight else SHAPE, "weight": WEIGHT}
 
 
 def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:
@@ -45,7 +52,7 @@ def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:
 
 def _max_pool(dims: int, adaptive: bool = False) -> Rule:
     def rule(node: Node) -> dict[str, Need]:
-        size = _triple(node._raw_saved_self.data.shape[-dims:], dims, 1)
+        size = _triple(node._raw_saved_self.data.tensor.shape[-dims:], dims, 1)
         window, stride, padding = size, (0, 0, 0), (0, 0, 0)
         if not adaptive:
             kernel = _triple(node._saved_kernel_size, dims, 1)
@@ -54,13 +61,9 @@ def _max_pool(dims: int, adaptive: bool = False) -> Rule:
             window = d, h, w
             stride = _triple(node._saved_stride or node._saved_kernel_size, dims, 1)
             padding = _triple(node._saved_padding, dims, 0)
-        return {"self": Shape(), "result1": WindowIndices(size, window, stride, padding, dims)}
+        return {"self": SHAPE, "result1": WindowIndices(size, window, stride, padding, dims)}
 
     return rule
-
-
-def _always(**needs: Need) -> Rule:
-    return lambda _: needs
 
 
 _SHAPE_ONLY = (
@@ -79,7 +82,7 @@ _RULES: dict[str, Rule] = {
     "MaxPool3DWithIndicesBackward0": _max_pool(3),
     "AdaptiveMaxPool2DBackward0": _max_pool(2, adaptive=True),
     "AdaptiveMaxPool3DBackward0": _max_pool(3, adaptive=True),
-    **dict.fromkeys(_SHAPE_ONLY, _always(self=Shape())),
+    **dict.fromkeys(_SHAPE_ONLY, _always(self=SHAPE)),
 }
 
 # Only the call tells which side of a matrix product is the weight.
@@ -95,9 +98,9 @@ _RULES_BY_CALL: dict[object, dict[str, Rule]] = {
 # Calls that save a single tensor. These need no node, which torch hides when they work in place
 # on a view.
 SOLE_NEED: dict[object, Need] = {
-    **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), Rectified()),
-    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), TwoValued()),
-    **dict.fromkeys((torch.dropout, torch.dropout_), TwoValued()),
+    **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), RECTIFIED),
+    **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), TWO_VALUED),
+    **dict.fromkeys((torch.dropout, torch.dropout_), TWO_VALUED),
 }
 
 _COPYING = (F.linear, F.conv1d, F.conv2d, F.conv3d)
@@ -124,8 +127,10 @@ def needs_in_call(
                 yield getattr(node, f"_raw_saved_{place}").data, need
 
 
-def copied_input(func: object, args: Sequence[Any], saved: Tensor | None) -> Tensor | None:
-    """The input of a convolution or linear call, if `saved` may be a cast or reshaped copy of it."""
-    if func not in _COPYING or saved is None or not args or saved.numel() != args[0].numel():
-        return None
-    return None if saved.untyped_storage() is args[0].untyped_storage() else args[0]
+def copied_input(func: object, argument: Tensor, saved: Tensor) -> bool:
+    """Whether `saved`, if it is the call's input, is a cast or reshaped copy of its first argument."""
+    return (
+        func in _COPYING
+        and saved.untyped_storage() is not argument.untyped_storage()
+        and saved.numel() == argument.numel()
+    )

@@ -5,40 +5,31 @@ from collections import deque
 from collections.abc import Hashable
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from slimtorch.activations.forms import Indices
 from slimtorch.activations.ledger import Entry, Ledger
 from slimtorch.activations.needs import (
     EXCLUDED,
+    RECTIFIED,
     SMALL,
+    TWO_VALUED,
     Approximate,
     Exact,
     Need,
-    Rectified,
     Shape,
-    TwoValued,
     WindowIndices,
 )
 from slimtorch.activations.stash import Slot, Stash
+from slimtorch.ops import streams
 from slimtorch.ops.grouping import is_dense
 from slimtorch.ops.library import FLOAT_DTYPES
 from slimtorch.ops.seeds import fresh_seed
 
 MIN_VALUES = 4096  # in a tensor
 MIN_POSITIONS = 8  # in a channel
-MAX_UNTRIMMED = 2  # GPU scratch buffers held while their sizes are on the way
+SCRATCH_BUDGET = 2  # times the largest tensor, for GPU packs whose sizes are on the way
 _IMAGE_CHANNELS = 4
-
-
-def has_plain_memory(x: object) -> bool:
-    """False for subclasses, and for sparse, nested, meta and functorch tensors."""
-    return (
-        isinstance(x, Tensor)
-        and type(x) in (Tensor, torch.nn.Parameter)
-        and torch._C._has_storage(x)
-        and not (x.is_nested or x.is_meta)
-    )
 
 
 def _overlaps(x: Tensor) -> bool:
@@ -63,7 +54,7 @@ class _Storage:
 
     def __init__(self) -> None:
         self.counted = False
-        self.pinned: Exact | None = None  # why all of it is held anyway
+        self.pinned = False  # all of it is held for an exact reader
         self.stashes: dict[Hashable, weakref.ref[Stash]] = {}
 
     def find(self, key: Hashable) -> Stash | None:
@@ -75,69 +66,104 @@ class Store:
         self._threshold, self._ledger = threshold, ledger
         self._seed = fresh_seed()
         # Keyed by the storage object, which unlike its address is never used again.
-        self._made: weakref.WeakKeyDictionary[object, _Storage] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakKeyDictionary[UntypedStorage, _Storage | None]
+        self._made = weakref.WeakKeyDictionary()
         self._postponed: list[weakref.ref[Stash]] = []
-        self._untrimmed: deque[weakref.ref[Stash]] = deque()
+        self._untrimmed: deque[tuple[weakref.ref[Stash], int]] = deque()
+        self._scratch = self._largest = 0
 
-    def note_made(self, x: Tensor) -> None:
-        self._made.setdefault(x.untyped_storage(), _Storage())
+    def note_made(self, storage: UntypedStorage) -> None:
+        self._made.setdefault(storage, None)
 
-    def was_made(self, x: Tensor) -> bool:
-        return x.untyped_storage() in self._made
+    def _known(self, storage: UntypedStorage) -> _Storage | None:
+        """None for a storage from before the context, which is the caller's."""
+        if storage not in self._made:
+            return None
+        known = self._made[storage]
+        if known is None:
+            known = self._made[storage] = _Storage()
+        return known
 
     def save(self, slot: Slot, need: Need, layer: str, source: Tensor | None = None) -> None:
         """`source` is the argument of which the call saved a cast or reshaped copy, if any."""
         x = slot.tensor
-        assert x is not None
-        storage = self._made.get(x.untyped_storage())
-        if storage is None:
+        known = self._known(storage := x.untyped_storage())
+        if known is None or known.pinned:
             return
-        need = storage.pinned or self._feasible(slot, x, need)
-        home, key = storage, _region(x)
-        if source is not None and isinstance(need, Approximate) and self.was_made(source):
-            home = self._made[source.untyped_storage()]
+        nbytes = storage.nbytes()
+        before, known.counted = 0 if known.counted else nbytes, True
+        need = self._feasible(slot, need)
+        if isinstance(need, Exact):
+            self._pin(known, x, need.reason, layer, before, nbytes)
+            return
+
+        home, key = known, _region(x)
+        if source is not None and isinstance(need, Approximate):
+            home = self._known(source.untyped_storage()) or known
             key = (_region(source), source.shape, source.stride(), x.shape, x.stride(), x.dtype)
         stash = home.find(key)
         if stash is None:
             stash = Stash(x, Entry(self._ledger, layer))
             home.stashes[key] = weakref.ref(stash)
-        nbytes = x.untyped_storage().nbytes()
-        if not storage.counted:
-            storage.counted = True
-            stash.entry.add_before(nbytes)
+        stash.entry.add_before(before)
+        if stash.exact or self._add(stash, x, need):
+            # Plain training holds x until backward, which hides a stream that is still reading it.
+            streams.protect(x, streams.current(x.device))
+            slot.release(stash, need)
+        else:
+            known.pinned = True
+            stash.keep(x, "read along two different dimensions", nbytes)
 
-        if isinstance(need, Approximate) and not stash.exact:
-            self._seed += 0x9E3779B97F4A7C15
-            if stash.add_approximate(x, need, self._threshold, self._seed % 2**63):
-                self._untrimmed.append(weakref.ref(stash))
-            else:
-                need = Exact("read along two different dimensions")
-        if isinstance(need, Exact):
-            stash.keep(x, need, 0 if storage.pinned else nbytes)
-            storage.pinned = need
-            return
-        if isinstance(need, Rectified) and not stash.exact:
-            stash.postpone(x)
+    def _pin(
+        self, known: _Storage, x: Tensor, reason: str, layer: str, before: int, nbytes: int
+    ) -> None:
+        """An exact reader holds all of a storage, so any other form of its tensor is waste."""
+        known.pinned = True
+        stash = known.find(_region(x)) if known.stashes else None
+        if stash is None or stash.exact:
+            self._ledger.add_exact(layer, reason, before, nbytes)
+        else:
+            stash.keep(x, reason, nbytes)
+
+    def _add(self, stash: Stash, x: Tensor, need: Need) -> bool:
+        if isinstance(need, Approximate):
+            self._seed = (self._seed + 0x9E3779B97F4A7C15) % 2**63
+            if not stash.add_approximate(x, need, self._threshold, self._seed):
+                return False
+            self._untrimmed.append((weakref.ref(stash), x.nbytes))
+            self._scratch += x.nbytes
+            self._largest = max(self._largest, x.nbytes)
+        elif need is RECTIFIED:
+            stash.postpone_mask(x)
             self._postponed.append(weakref.ref(stash))
-        elif not isinstance(need, Approximate) and not stash.exact:
+        elif not isinstance(need, Exact | Shape):
             stash.add_lossless(x, need)
-        slot.release(stash, need)
+        return True
 
-    def catch_up(self, postponed: int = 0, untrimmed: int = MAX_UNTRIMMED) -> None:
-        """Finishes all but the newest few of the jobs that were put off."""
+    def catch_up(self, postponed: int = 0, closing: bool = False) -> None:
+        """Settles all but the newest `postponed` masks, and frees the GPU's scratch buffers.
+
+        The host waits for a size only when scratch is over its budget or the context is closing,
+        and never for the newest, so the GPU always has work queued behind the size awaited.
+        """
         while len(self._postponed) > postponed:
             if stash := self._postponed.pop(0)():
                 stash.settle()
         while self._untrimmed:
-            stash = self._untrimmed[0]()
-            if stash is not None and not stash.trim(wait=len(self._untrimmed) > untrimmed):
+            reference, nbytes = self._untrimmed[0]
+            pressed = closing or self._scratch > SCRATCH_BUDGET * self._largest
+            stash = reference()
+            if stash is not None and not stash.trim(wait=pressed and len(self._untrimmed) > 1):
                 break
             self._untrimmed.popleft()
+            self._scratch -= nbytes
+        self._ledger.collect(wait=False)
 
-    def _feasible(self, slot: Slot, x: Tensor, need: Need) -> Need:
+    def _feasible(self, slot: Slot, need: Need) -> Need:
         """The need as it will be met."""
-        if x.dtype == torch.bool and need != EXCLUDED:
-            need = TwoValued()
+        x = slot.tensor
+        if x.dtype == torch.bool and need is not EXCLUDED:
+            need = TWO_VALUED
         if isinstance(need, Exact):
             return need
         if x._version != slot.version:

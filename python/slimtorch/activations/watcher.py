@@ -1,8 +1,8 @@
 """Sees each torch call, and tells the store what its backward needs of the tensors that it saved."""
 
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -10,20 +10,28 @@ from torch.overrides import TorchFunctionMode
 
 from slimtorch.activations import policy
 from slimtorch.activations.layers import Layers, Selector
-from slimtorch.activations.needs import EXCLUDED, Exact, Need, Rectified
+from slimtorch.activations.needs import EXCLUDED, RECTIFIED, Approximate, Exact, Need
 from slimtorch.activations.stash import Slot
-from slimtorch.activations.store import Store, has_plain_memory
+from slimtorch.activations.store import Store
 
+_PLAIN = (Tensor, nn.Parameter)
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _OPAQUE = Exact("read by a custom autograd Function, a checkpoint or compiled code")
 
 
-def _tensors(values: object) -> Iterator[Tensor]:
-    if isinstance(values, tuple | list):
-        for value in values:
-            yield from _tensors(value)
-    elif isinstance(values, Tensor) and has_plain_memory(values):
-        yield values
+def _has_plain_memory(x: object) -> TypeGuard[Tensor]:
+    """False for subclasses, and for sparse, nested, meta and functorch tensors."""
+    return type(x) in _PLAIN and torch._C._has_storage(x) and not (x.is_nested or x.is_meta)  # type: ignore[arg-type, attr-defined]
+
+
+def _tensors(values: Iterable[object]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if _has_plain_memory(value):
+            found.append(value)
+        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int):
+            found += _tensors(value)
+    return found
 
 
 class Watcher(TorchFunctionMode):
@@ -43,7 +51,10 @@ class Watcher(TorchFunctionMode):
     def pack(self, tensor: Tensor) -> Slot:
         """The saved-tensor hook. What a backward pass saves is left alone."""
         slot = Slot(tensor)
-        if self._whereabouts() == self._entered_in and has_plain_memory(tensor):
+        # Parameters, the most common case, are the caller's wherever they were made.
+        if type(tensor) is Tensor and self._whereabouts() == self._entered_in:
+            if not _has_plain_memory(tensor):
+                return slot
             if self._slots is None:
                 self._save(slot, _OPAQUE)
             else:
@@ -67,39 +78,31 @@ class Watcher(TorchFunctionMode):
             result = func(*args, **kwargs)
         finally:
             self._slots = None
-        outputs = list(_tensors(result))
-        if not (outputs or slots) or getattr(func, "__name__", "") == "__get__" and not slots:
-            return result
-
-        inputs = list(_tensors((args, list(kwargs.values()))))
-        given = [x.untyped_storage() for x in inputs]
-        for x in (*outputs, *_tensors([slot.tensor for slot in slots])):
-            if x.untyped_storage() not in given:
-                self._store.note_made(x)
+        outputs = _tensors((result,))
+        if slots or (outputs and getattr(func, "__name__", "") != "__get__"):
+            given = [x.untyped_storage() for x in _tensors((*args, *kwargs.values()))]
+            for x in (*outputs, *(slot.tensor for slot in slots)):
+                if (storage := x.untyped_storage()) not in given:
+                    self._store.note_made(storage)
         if slots:
-            self._save_call(func, slots, list(_tensors(args[:1])), outputs, first_node)
+            self._save_call(func, slots, args[0] if args else None, outputs, first_node)
         return result
 
     def _save_call(
-        self,
-        func: object,
-        slots: list[Slot],
-        inputs: list[Tensor],
-        outputs: list[Tensor],
-        first_node: int,
+        self, func: object, slots: list[Slot], first: object, outputs: list[Tensor], first_node: int
     ) -> None:
-        default = policy.SOLE_NEED.get(func) if len(slots) == 1 else None
-        needs = {}
-        if default is None:
-            default = Exact(f"read by {getattr(func, '__name__', func)}".replace("__", ""))
-            needs = {
-                id(slot): need for slot, need in policy.needs_in_call(func, outputs, first_node)
-            }
+        sole = policy.SOLE_NEED.get(func) if len(slots) == 1 else None
+        needs: dict[int, Need] = {id(slots[0]): sole} if sole else {}
+        if not sole:
+            needs = {id(s): need for s, need in policy.needs_in_call(func, outputs, first_node)}
         for slot in slots:
-            self._save(
-                slot, needs.get(id(slot), default), policy.copied_input(func, inputs, slot.tensor)
+            need = needs.get(id(slot)) or Exact(
+                f"read by {getattr(func, '__name__', func)}".replace("__", "")
             )
-        self._store.catch_up(postponed=isinstance(default, Rectified))
+            source = first if isinstance(need, Approximate) and _has_plain_memory(first) else None
+            copied = source is not None and policy.copied_input(func, source, slot.tensor)
+            self._save(slot, need, source if copied else None)
+        self._store.catch_up(postponed=sole is RECTIFIED)
 
     def _save(self, slot: Slot, need: Need, source: Tensor | None = None) -> None:
         layer = self.layers.current

@@ -1,5 +1,6 @@
 """Maps a tensor of any rank and strides to the shapes that the kernels take."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,10 +56,16 @@ def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else x.clone()
 
 
-def memory(x: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+@functools.lru_cache(maxsize=1024)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
+
+
+def memory(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     """The memory of a dense tensor, flat or as a contiguous `shape`."""
-    flat = x.as_strided((x.numel(),), (1,))
-    return flat if shape is None else flat.view(shape)
+    if shape is None:
+        return x.as_strided((x.numel(),), (1,))
+    return x.as_strided(shape, _contiguous_strides(shape))
 
 
 def runs(x: Tensor, channel_dim: int | None) -> Grouping:

@@ -1,6 +1,5 @@
 """A tensor in the codec's format."""
 
-import contextlib
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimtorch.ops import codec
+from slimtorch.ops import codec, streams
 from slimtorch.ops.codec_reference import read_forms
 from slimtorch.ops.grouping import Grouping, memory
 from slimtorch.ops.method import FORMS
@@ -19,11 +18,12 @@ FORMAT_VERSION = 1
 class Size:
     """The bytes of a packed tensor. On a GPU they reach the host behind the kernel that packs."""
 
-    def __init__(self, words: Tensor, other_bytes: int) -> None:
+    def __init__(self, words: Tensor, other_bytes: int, stream: streams.Stream | None) -> None:
         self._other_bytes = other_bytes
-        self._words = words.to("cpu", non_blocking=words.is_cuda)
-        self.stream = torch.cuda.current_stream(words.device) if words.is_cuda else None
-        self._event = None if self.stream is None else self.stream.record_event()
+        self._words, self._event = words, None
+        if stream is not None:
+            self._words = words.to("cpu", non_blocking=True)
+            self._event = stream.record_event()
 
     def known(self) -> bool:
         return self._event is None or self._event.query()
@@ -60,10 +60,9 @@ class PackedTensor:
         self._table, self._data, words = codec.encode(
             memory(x, self._view), self._window, thresholds, *self._settings
         )
-        self._size = Size(words, self._table.nbytes + thresholds.nbytes)
+        self._stream = streams.current(x.device)  # where the buffers are written
+        self._size = Size(words, self._table.nbytes + thresholds.nbytes, self._stream)
         self._trimmed = False
-        if not x.is_cuda:
-            self.trim()
 
     @property
     def device(self) -> torch.device:
@@ -79,12 +78,17 @@ class PackedTensor:
     def shares(self) -> dict[str, float]:
         """The share of groups in each form: full, partial, raw and graded."""
         groups = Grouping(self._view, self._window).groups
+        streams.follow(self._stream, self.buffers())
         counts = read_forms(self._table)[:groups].bincount(minlength=len(FORMS)).tolist()
         return {form: count / (groups or 1) for form, count in zip(FORMS, counts, strict=True)}
 
     def stride(self) -> tuple[int, ...]:
         """The strides that `unpack` gives."""
         return self._strides
+
+    def pending_size(self) -> Size:
+        """Gives `nbytes` later on, without holding the buffers."""
+        return self._size
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor]:
         """The table, the data and the thresholds."""
@@ -95,23 +99,21 @@ class PackedTensor:
         forbids it."""
         if self._trimmed or not (wait or self._size.known()):
             return self._trimmed
-        words, stream = self._size.words(), self._size.stream
+        words = self._size.words()
         if self._data.numel() > words:
-            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            with streams.on(self._stream):
                 self._data = self._data[:words].clone()
-            # The copy is queued on the stream that packed, and the caller's may be another.
-            if stream is not None and (current := torch.cuda.current_stream(self.device)) != stream:
-                current.wait_stream(stream)
         self._trimmed = True
         return True
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PackedTensor":
         """The same packed tensor on `device`."""
         device = torch.device(device)
-        moved = copy.copy(self)
+        moved = copy.copy(self)  # trims, and waits for the stream that packed
         moved._table, moved._data, moved._thresholds = (
             t.to(device, non_blocking=non_blocking) for t in self.buffers()
         )
+        moved._stream = streams.current(moved.device)
         return moved
 
     def empty(self) -> Tensor:
@@ -120,6 +122,7 @@ class PackedTensor:
 
     def decode(self, out: Tensor, support: bool = False) -> Tensor:
         """Fills the memory of the dense tensor `out`; with `support`, only zeros are right."""
+        streams.follow(self._stream, self.buffers())
         flat, table = memory(out, self._view), self._table
         codec.decode(
             flat, self._window, self._thresholds, *self._settings, table, self._data, support
@@ -128,8 +131,9 @@ class PackedTensor:
 
     def __getstate__(self) -> dict[str, Any]:
         self.trim()
+        streams.follow(self._stream, self.buffers())
         state = {name: value for name, value in vars(self).items() if name != "_size"}
-        return {**state, "version": FORMAT_VERSION}
+        return {**state, "_stream": None, "version": FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state.pop("version", None)) != FORMAT_VERSION:

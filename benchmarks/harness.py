@@ -1,0 +1,73 @@
+"""The arguments, the timer and the result rows that all benchmarks share."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import statistics
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+import slimtorch
+from slimtorch import _C
+from slimtorch.activations.measure import seconds
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    arguments.add_argument("--device", type=torch.device, default=default)
+    arguments.add_argument("--data", type=Path, help="a folder of images")
+    arguments.add_argument("--out", type=Path, help="a folder for the rows, as JSON lines")
+    return arguments
+
+
+def time_each(
+    runs: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
+) -> dict[str, float]:
+    """Median milliseconds a call, after a warm-up. The runs take turns, so that drift hits all."""
+
+    def repeat(run: Callable[[], object]) -> None:
+        for _ in range(calls):
+            run()
+
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds + 1):
+        for name, run in runs.items():
+            samples[name].append(seconds(lambda run=run: repeat(run), device) / calls * 1e3)  # type: ignore[misc]
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    name = model[1] if model else platform.machine()
+    return f"{name}, {_C.instruction_set()}, {torch.get_num_threads()} threads"
+
+
+class Rows:
+    """Prints each row, and appends it to OUT/NAME-DEVICE.jsonl with the device and the versions."""
+
+    def __init__(self, name: str, args: argparse.Namespace) -> None:
+        self._device = args.device
+        self._path = args.out and args.out / f"{name}-{args.device.type}.jsonl"
+        if self._path:
+            args.out.mkdir(parents=True, exist_ok=True)
+
+    def add(self, **row: object) -> None:
+        row = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
+        print("  ".join(f"{key}={value}" for key, value in row.items()), flush=True)
+        row |= {
+            "device": _device_name(self._device),
+            "torch": str(torch.__version__),
+            "slimtorch": slimtorch.__version__,
+        }
+        if tunables := os.environ.get("GLIBC_TUNABLES"):
+            row["GLIBC_TUNABLES"] = tunables
+        if self._path:
+            with self._path.open("a") as file:
+                file.write(json.dumps(row) + "\n")

@@ -1,0 +1,78 @@
+"""The benchmarks' models. `python -m benchmarks.models FILE` writes ResNet-50's weights as int8."""
+
+import argparse
+from pathlib import Path
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+RESNET50 = "resnet50.a1_in1k"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=RESNET50, help="a timm name")
+    parser.add_argument(
+        "--weights", default="pretrained", help="pretrained, random, or a file of int8 weights"
+    )
+
+
+def from_arguments(args: argparse.Namespace) -> nn.Module:
+    torch.manual_seed(0)
+    model: nn.Module = timm.create_model(args.model, pretrained=args.weights == "pretrained")
+    if args.weights not in ("pretrained", "random"):
+        stored = torch.load(args.weights, weights_only=True)
+        model.load_state_dict({name: codes * scale for name, (codes, scale) in stored.items()})
+    return model.to(args.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload, no-any-return]
+
+
+def labels(args: argparse.Namespace) -> dict[str, str]:
+    weights = args.weights if args.weights in ("pretrained", "random") else "pretrained, int8"
+    return {"model": args.model, "weights": weights}
+
+
+def _as_int8(weight: Tensor) -> tuple[Tensor, Tensor | int]:
+    if weight.ndim < 2:
+        return weight, 1
+    scale = weight.abs().amax(tuple(range(1, weight.ndim)), keepdim=True).clamp(min=1e-30) / 127
+    return (weight / scale).round().to(torch.int8), scale
+
+
+class _Block(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.stride, self.added = after // before, after - before
+        self.body = nn.Sequential(
+            nn.Conv2d(before, after, 3, self.stride, 1, bias=False),
+            nn.BatchNorm2d(after),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(after, after, 3, 1, 1, bias=False),
+            nn.BatchNorm2d(after),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = F.pad(x[..., ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
+        return F.relu(self.body(x) + shortcut, inplace=True)
+
+
+def resnet20() -> nn.Module:
+    """The CIFAR-10 network of He et al., with zero-padded shortcuts."""
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, padding=1, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(inplace=True),
+        *map(_Block, widths, widths[1:]),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(64, 10),
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    file = parser.parse_args().file
+    state = timm.create_model(RESNET50, pretrained=True).state_dict()
+    torch.save({name: _as_int8(weight) for name, weight in state.items()}, file)

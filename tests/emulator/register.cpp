@@ -1,0 +1,11 @@
+// Makes the CUDA kernels, emulated, serve CPU tensors.
+#include "binding/ops.h"
+#include "cuda/device.h"
+
+struct Emulated : slimtorch::cuda::Device {
+  explicit Emulated(const slimtorch::Tensor&) {}
+};
+
+STABLE_TORCH_LIBRARY_IMPL(slimtorch, CPU, library) {
+  slimtorch::Ops<Emulated>::register_in(library);
+}
