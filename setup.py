@@ -3,6 +3,7 @@
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from setuptools import setup
 from torch.utils import cpp_extension
@@ -12,6 +13,7 @@ ARCHITECTURES = "7.5;8.0;9.0+PTX"
 COMMON = ["-O3", "-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 # With no fused multiply-add, every back end computes the same bits.
 CXX = [*COMMON, "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
+CXX += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # set off by GCC 12's own intrinsics
 NVCC = [*COMMON, "-fmad=false", "-Xcompiler=-fvisibility=hidden"]
 
 
@@ -24,7 +26,7 @@ def find_toolkit() -> Path | None:
     return next((home for home in homes if all((home / f).exists() for f in needed)), None)
 
 
-def extension(name: str, folder: str, **options: object) -> object:
+def extension(name: str, folder: str, **options: Any) -> Any:
     return cpp_extension.CppExtension(
         name,
         sorted(str(p) for p in (CSRC / folder).iterdir() if p.suffix in (".cpp", ".cu")),
@@ -35,7 +37,7 @@ def extension(name: str, folder: str, **options: object) -> object:
     )
 
 
-def all_extensions() -> list[object]:
+def all_extensions() -> list[Any]:
     extensions = [extension("slimtorch._C", "cpu")]
     if toolkit := find_toolkit():
         cpp_extension.CUDA_HOME = str(toolkit)

@@ -7,14 +7,14 @@ import argparse
 import statistics
 from pathlib import Path
 
+import slimtorch
 import torch
 import torch.nn.functional as F
+from slimtorch.activations.context import DEFAULT_THRESHOLD
 from torch import Tensor
 from tqdm import trange
 
-import slimtorch
 from benchmarks import harness, images, models
-from slimtorch.activations.context import DEFAULT_THRESHOLD
 
 BATCH = 128
 Split = tuple[Tensor, Tensor]
@@ -88,9 +88,8 @@ def main() -> None:
             seed=seed, epochs=args.epochs, threshold=args.threshold, exact=exact,
             compressed=accuracy, change=changes[-1], saving=saving,
         )  # fmt: skip
-    print(
-        f"mean change {statistics.mean(changes):+.2f}, from {min(changes):+.2f} to {max(changes):+.2f}"
-    )
+    low, mean, high = min(changes), statistics.mean(changes), max(changes)
+    print(f"mean change {mean:+.2f}, from {low:+.2f} to {high:+.2f}")
 
 
 if __name__ == "__main__":

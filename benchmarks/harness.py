@@ -9,9 +9,8 @@ import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import torch
-
 import slimtorch
+import torch
 from slimtorch import _C
 from slimtorch.activations.measure import seconds
 

@@ -24,7 +24,7 @@ def from_arguments(args: argparse.Namespace) -> nn.Module:
     if args.weights not in ("pretrained", "random"):
         stored = torch.load(args.weights, weights_only=True)
         model.load_state_dict({name: codes * scale for name, (codes, scale) in stored.items()})
-    return model.to(args.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload, no-any-return]
+    return model.to(args.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
 
 
 def labels(args: argparse.Namespace) -> dict[str, str]:

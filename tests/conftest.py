@@ -2,7 +2,6 @@ import os
 
 import pytest
 import torch
-
 from slimtorch import _C
 
 # test_sanitizers.py reruns tests/ops with a library that takes over CPU tensors.

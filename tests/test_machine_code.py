@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from toolkit import BUILD, CSRC, TOOLKIT, needs_toolkit
 
 pytestmark = [needs_toolkit, pytest.mark.slow]

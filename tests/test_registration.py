@@ -1,9 +1,8 @@
 """The ops as torch sees them."""
 
 import pytest
-import torch
-
 import slimtorch
+import torch
 from slimtorch.ops import codec, fields, library, spread, stats
 from slimtorch.ops.method import Method
 

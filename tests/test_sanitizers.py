@@ -6,12 +6,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from toolkit import BUILD, CSRC, ROOT, TOOLKIT, needs_toolkit
 from torch.utils import cpp_extension
 
-from toolkit import BUILD, CSRC, ROOT, TOOLKIT, needs_toolkit
-
 EMULATOR = ROOT / "tests/emulator"
-FLAGS = [*BUILD["CXX"], "-O1", "-g1", "-fPIC", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+FLAGS = [
+    *BUILD["CXX"],
+    "-O1",
+    "-g1",
+    "-fPIC",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+]
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ SLIM_LANE char* warp_memory(int bytes) { return shared_memory() + threadIdx.x / 
 class Writer {
  public:
   static SLIM_INLINE int bytes(int group_size, int value_bits) {
-    return (slot(max_record_words(group_size, value_bits)) * 4 + 15) & -16;
+    return (slot(max_record_words(group_size, value_bits)) * 4 + 15) & ~15u;
   }
 
   SLIM_LANE Writer(void* shared, unsigned long long* used)

@@ -90,7 +90,7 @@ SLIM_LANE Stats gather_stats(const Tile& tile, int size, const Lane& lane) {
     SLIM_UNROLL
     for (int k = 0; k < kBlock; ++k) {
       const Mask live =
-          kSkipZeros ? (bits[k] & significant) != 0u : lane.count > uint32_t(first + k);
+          kSkipZeros ? overlap(bits[k], significant) : lane.count > uint32_t(first + k);
       stats.add(live, widen(T{}, bits[k]));
       present = live ? present | 1u << k : present;
     }
@@ -311,7 +311,7 @@ class Dither {
 
   // Uniform in [1, 2).
   SLIM_LANE F at(int i) const {
-    return as_float(((start_ + uint32_t(i) * kGolden) & 0x7fffffu) | 0x3f800000u);
+    return as_float(splice(start_ + uint32_t(i) * kGolden, splat(0x7fffffu), splat(0x3f800000u)));
   }
 
  private:
@@ -329,11 +329,12 @@ class Dither {
 };
 
 SLIM_LANE U quantise(F x, F base, F inverse_step, F dither) {
-  return whole((x - base) * inverse_step + dither) - 1u;
+  return whole((x - base) * inverse_step + dither, 1);
 }
 
-SLIM_LANE F restore(U code, const Grid& grid, F dither) {
-  const F centre = as_float(code | 0x4b000000u) - (0x1p23f - 1.5f);  // code + 1.5
+// The code is the bits of `word` under `code_mask`.
+SLIM_LANE F restore(U word, U code_mask, const Grid& grid, F dither) {
+  const F centre = as_float(splice(word, code_mask, splat(0x4b000000u))) - (0x1p23f - 1.5f);  // code + 1.5
   return (centre - dither) * grid.step + grid.base;
 }
 

@@ -104,6 +104,14 @@ class Appender {
   U position_, spill_ = splat(0u);
 };
 
+SLIM_LANE Mask has(U present, int k) { return overlap(present, splat(1u << k)); }
+
+// The length of the codes of a block's values [start, start + kCount).
+template <int kCount, bool kDense>
+SLIM_LANE U code_bits(U present, int start, U width) {
+  return kDense ? width * uint32_t{kCount} : width * byte_popcount(present & ((1u << kCount) - 1) << start);
+}
+
 // Writes codes of at most 32 / kPerWord bits, a word of them at a time.
 template <class T, int kPerWord, bool kDense, class Tile, class Writer>
 SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dither& dither,
@@ -116,20 +124,15 @@ SLIM_LANE void put_codes(const Tile& tile, int size, const Plan& plan, const Dit
     const U present = plan.present.from(first);
     SLIM_UNROLL
     for (int start = 0; start < kBlock; start += kPerWord) {
-      U word = splat(0u), length = kDense ? grid.width * uint32_t{kPerWord} : splat(0u);
+      U word = splat(0u);
       SLIM_UNROLL
       for (int k = start + kPerWord - 1; k >= start; --k) {
         const U code =
             quantise(widen(T{}, bits[k]), grid.base, inverse_step, dither.from(first).at(k));
-        if (kDense) {
-          word = (word << grid.width) + code;
-        } else {
-          const Mask live = (present & 1u << k) != 0u;
-          word = live ? (word << grid.width) + code : word;
-          length = live ? length + grid.width : length;
-        }
+        const U longer = shift_in(word, grid.width, code);
+        word = kDense ? longer : has(present, k) ? longer : word;
       }
-      body.append(word, length);
+      body.append(word, code_bits<kPerWord, kDense>(present, start, grid.width));
     }
   }
 }
@@ -215,17 +218,16 @@ SLIM_LANE void get_codes(Tile& tile, int size, const Plan& plan, const Dither& d
     SLIM_UNROLL
     for (int start = 0; start < kBlock; start += kPerWord) {
       U word = reader.get(position);
-      if (kDense) position += grid.width * uint32_t{kPerWord};
+      position += code_bits<kPerWord, kDense>(present, start, grid.width);
       SLIM_UNROLL
       for (int k = start; k < start + kPerWord; ++k) {
-        bits[k] = narrow(T{}, restore(word & code_mask, grid, dither.from(first).at(k)));
+        bits[k] = narrow(T{}, restore(word, code_mask, grid, dither.from(first).at(k)));
         if (kDense) {
           word >>= grid.width;
         } else {
-          const Mask live = (present & 1u << k) != 0u;
+          const Mask live = has(present, k);
           bits[k] = live ? bits[k] : splat(0u);
           word = live ? word >> grid.width : word;
-          position = live ? position + grid.width : position;
         }
       }
     }
@@ -245,7 +247,7 @@ SLIM_LANE void get_wide_codes(Tile& tile, const Codec& codec, const Plan& plan,
   for (int i = 0; i < codec.geometry.size; ++i) {
     const Mask live = (plan.present.from(i) & 1u) != 0u;
     const U code = reader.get(position) & code_mask;
-    U bits = exact ? code : narrow(T{}, restore(code, plan.grid, dither.at(i)));
+    U bits = exact ? code : narrow(T{}, restore(code, code_mask, plan.grid, dither.at(i)));
     bits = max_at == uint32_t(i) ? e.max : min_at == uint32_t(i) ? e.min : bits;
     tile.set(i, live ? bits : splat(0u));
     position = live ? position + plan.grid.width : position;
@@ -260,7 +262,7 @@ SLIM_LANE void fill_present(Tile& tile, int size, const Plan& plan) {
     U bits[kBlock];
     const U present = plan.present.from(first);
     SLIM_UNROLL
-    for (int k = 0; k < kBlock; ++k) bits[k] = (present & 1u << k) != 0u ? base : splat(0u);
+    for (int k = 0; k < kBlock; ++k) bits[k] = has(present, k) ? base : splat(0u);
     tile.set(first, bits);
   }
 }

@@ -1,6 +1,5 @@
 #include "cuda/launch.h"
 
-#include <cuda/runtime.cuh>
 #include <type_traits>
 
 #include "codec/cuda_kernels.cuh"

@@ -34,4 +34,24 @@ __device__ __forceinline__ void prefetch(const void* p) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(p));
 }
 
+// (x & mask) | bits. In C++ this takes two instructions, and a test of one bit takes three.
+__device__ __forceinline__ uint32_t splice(uint32_t x, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(x), "r"(mask), "r"(bits));
+  return result;
+}
+
+// x * scale + addend, kept from becoming a shift: the integer unit is the one that runs short.
+__device__ __forceinline__ uint32_t multiply_add(uint32_t x, uint32_t scale, uint32_t addend) {
+  uint32_t result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(x), "r"(scale), "r"(addend));
+  return result;
+}
+
+__device__ __forceinline__ bool overlap(uint32_t a, uint32_t b) {
+  uint32_t both;
+  asm("and.b32 %0, %1, %2;" : "=r"(both) : "r"(a), "r"(b));
+  return both != 0;
+}
+
 }  // namespace slimtorch::cuda

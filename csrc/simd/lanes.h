@@ -18,8 +18,11 @@ SLIM_LANE F splat(float x) { return x - F{}; }
 SLIM_LANE F as_float(U x) { return (F)x; }
 SLIM_LANE U as_uint(F x) { return (U)x; }
 SLIM_LANE F to_float(U x) { return __builtin_convertvector((Mask)x, F); }
-// The whole part of 0 <= x < 2^23.
-SLIM_LANE U whole(F x) { return (U) __builtin_convertvector(x, Mask); }
+// The whole part of x - less, for less <= x < 2^23.
+SLIM_LANE U whole(F x, uint32_t less = 0) { return (U) __builtin_convertvector(x, Mask) - less; }
+SLIM_LANE U splice(U x, U mask, U bits) { return (x & mask) | bits; }
+SLIM_LANE U shift_in(U word, U width, U code) { return (word << width) + code; }
+SLIM_LANE Mask overlap(U a, U b) { return (a & b) != 0u; }
 
 template <size_t... kIndex>
 SLIM_LANE U lane_index(std::index_sequence<kIndex...>) {
@@ -27,11 +30,13 @@ SLIM_LANE U lane_index(std::index_sequence<kIndex...>) {
 }
 SLIM_LANE U lane_index() { return lane_index(std::make_index_sequence<kLanes>{}); }
 
-SLIM_LANE U popcount(U x) {
+// The number of ones in each byte.
+SLIM_LANE U byte_popcount(U x) {
   x -= x >> 1 & 0x55555555u;
   x = (x & 0x33333333u) + (x >> 2 & 0x33333333u);
-  return ((x + (x >> 4)) & 0x0f0f0f0fu) * 0x01010101u >> 24;
+  return (x + (x >> 4)) & 0x0f0f0f0fu;
 }
+SLIM_LANE U popcount(U x) { return byte_popcount(x) * 0x01010101u >> 24; }
 
 // Gives each lane `length` places from `end` on, in order, and moves `end` past them.
 SLIM_LANE U allot(U length, uint32_t& end) {

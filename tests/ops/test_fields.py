@@ -3,10 +3,9 @@
 import math
 
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
-
-import samples
 from slimtorch.ops import fields, spread
 
 

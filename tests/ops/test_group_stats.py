@@ -2,10 +2,9 @@ import math
 import random
 
 import pytest
+import samples
 import torch
 import torch.nn.functional as F
-
-import samples
 from slimtorch import group_stats
 from slimtorch.ops import stats
 

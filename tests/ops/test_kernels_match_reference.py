@@ -1,13 +1,13 @@
 """Every back end writes the reference's bits and reads them as the reference does."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
-import torch
-
 import samples
 import slimtorch
+import torch
 from slimtorch.ops import codec, codec_reference
 
 
@@ -22,7 +22,7 @@ def records(packed):
     table, data, _ = (t.cpu() for t in packed.buffers())
     starts = table[:, 0].tolist()
     bounds = sorted([*starts, data.numel() - 1])
-    ends = dict(zip(bounds, bounds[1:], strict=False))
+    ends = dict(itertools.pairwise(bounds))
     return table[:, 1].tolist(), [data[start : ends[start]].tolist() for start in starts]
 
 

@@ -5,10 +5,9 @@ import math
 import re
 
 import pytest
-import torch
-
 import samples
 import slimtorch
+import torch
 from slimtorch import pack, unpack
 
 

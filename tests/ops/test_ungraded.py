@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-
 from slimtorch import pack, unpack
 
 DIFFERENCES = {

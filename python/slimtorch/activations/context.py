@@ -107,7 +107,7 @@ class compress_activations:
             _warn_once(f"slimtorch saves little here: {cause}", LowSavingWarning)
 
     def _cause_of_low_saving(self, watcher: Watcher) -> str | None:
-        if watcher.bypassed:
+        if watcher.layers.data_parallel:
             return (
                 "nn.DataParallel runs the model in threads that compress_activations does not "
                 "reach. Use DistributedDataParallel."

@@ -45,6 +45,7 @@ class Layers:
     def __init__(self, exclude: tuple[Selector, ...], surround: Surround) -> None:
         """`surround` runs before each module, and what it returns runs after it."""
         self.unmatched = {item for item in exclude if isinstance(item, str)}
+        self.data_parallel = False  # whether a module ran in threads of its own
         self._exclude, self._surround = exclude, surround
         self._thread = threading.get_ident()
         self._known: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
@@ -86,6 +87,8 @@ class Layers:
             return
         if module not in self._known:
             self._learn(module, "", False)
+        if isinstance(module, nn.DataParallel):
+            self.data_parallel |= len(module.device_ids) > 1
         layer = self._known[module]
         if self.current.excluded:
             layer = Layer(layer.name, True)

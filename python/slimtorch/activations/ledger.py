@@ -5,48 +5,26 @@ from collections import defaultdict, deque
 from slimtorch.activations.report import Report, Row
 from slimtorch.ops.packed import Size
 
-_Key = tuple[str, str, str]  # layer, form, reason
-
-
-class Ledger:
-    def __init__(self) -> None:
-        self.rows: defaultdict[_Key, list[int]] = defaultdict(lambda: [0, 0])  # before, after
-        self.waiting: deque[Entry] = deque()  # for a size from the GPU
-
-    def add_exact(self, layer: str, reason: str, before: int, after: int) -> None:
-        row = self.rows[layer, "exact", reason]
-        row[0] += before
-        row[1] += after
-
-    def collect(self, wait: bool) -> None:
-        while self.waiting and self.waiting[0].resolve(wait):
-            self.waiting.popleft()
-
-    def report(self, wait: bool = True) -> Report:
-        self.collect(wait)
-        rows = [Row(*key, *sizes) for key, sizes in self.rows.items() if any(sizes)]
-        return Report(tuple(rows))
+_Rows = defaultdict[tuple[str, str, str], list[int]]  # (layer, form, reason): [before, after]
 
 
 class Entry:
-    """One tensor's share of the ledger, under the first layer that saved it."""
+    """One tensor's share of the rows, under the first layer that saved it."""
 
-    def __init__(self, ledger: Ledger, layer: str) -> None:
-        self._ledger, self._key = ledger, (layer, "shape", "")
+    def __init__(self, rows: _Rows, layer: str) -> None:
+        self._rows, self._key = rows, (layer, "shape", "")
         self._before = self._after = 0
         self._size: Size | None = None
 
     def add_before(self, nbytes: int) -> None:
         self._before += nbytes
-        self._ledger.rows[self._key][0] += nbytes
+        self._rows[self._key][0] += nbytes
 
     def post(self, form: str, nbytes: int, size: Size | None = None, reason: str = "") -> None:
-        """Replaces what the tensor costs with `nbytes` and `size`."""
+        """Replaces what the tensor costs with `nbytes`, and `size` once it is resolved."""
         self._move(-1)
         self._key, self._after, self._size = (self._key[0], form, reason), nbytes, size
         self._move(1)
-        if size is not None:
-            self._ledger.waiting.append(self)
 
     def resolve(self, wait: bool) -> bool:
         if self._size is not None and (wait or self._size.known()):
@@ -54,6 +32,28 @@ class Entry:
         return self._size is None
 
     def _move(self, sign: int) -> None:
-        row = self._ledger.rows[self._key]
+        row = self._rows[self._key]
         row[0] += sign * self._before
         row[1] += sign * self._after
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._rows: _Rows = defaultdict(lambda: [0, 0])
+        self.unresolved: deque[Entry] = deque()  # whose sizes may still be on a GPU
+
+    def entry(self, layer: str) -> Entry:
+        return Entry(self._rows, layer)
+
+    def add_exact(self, layer: str, reason: str, before: int, after: int) -> None:
+        row = self._rows[layer, "exact", reason]
+        row[0] += before
+        row[1] += after
+
+    def collect(self, wait: bool) -> None:
+        while self.unresolved and self.unresolved[0].resolve(wait):
+            self.unresolved.popleft()
+
+    def report(self, wait: bool = True) -> Report:
+        self.collect(wait)
+        return Report(tuple(Row(*key, *sizes) for key, sizes in self._rows.items() if any(sizes)))

@@ -4,6 +4,7 @@ A rule goes by the autograd node and the tensor's place in it, which holds throu
 reshapes and composite functions. docs/training.md lists the rules.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -124,11 +125,11 @@ def needs_in_call(
         nodes += [before for before, _ in node.next_functions]
         if rule := rules.get(type(node).__name__):
             for place, need in rule(node).items():
-                yield getattr(node, f"_raw_saved_{place}").data, need
+                yield getattr(node, sys.intern(f"_raw_saved_{place}")).data, need
 
 
 def copied_input(func: object, argument: Tensor, saved: Tensor) -> bool:
-    """Whether `saved`, if it is the call's input, is a cast or reshaped copy of its first argument."""
+    """Whether the saved input of a call is a cast or reshaped copy of its first argument."""
     return (
         func in _COPYING
         and saved.untyped_storage() is not argument.untyped_storage()

@@ -62,7 +62,7 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
 class Stash:
     """One stretch of memory, or one slice of it, at one version.
 
-    Its work runs on the stream of the first op that saved it, where the tensor is known to be ready.
+    Its work runs on the stream of the first op that saved it, where it is known to be ready.
     """
 
     def __init__(self, x: Tensor, entry: Entry) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from slimtorch.activations.forms import Indices
-from slimtorch.activations.ledger import Entry, Ledger
+from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import (
     EXCLUDED,
     RECTIFIED,
@@ -103,7 +103,7 @@ class Store:
             key = (_region(source), source.shape, source.stride(), x.shape, x.stride(), x.dtype)
         stash = home.find(key)
         if stash is None:
-            stash = Stash(x, Entry(self._ledger, layer))
+            stash = Stash(x, self._ledger.entry(layer))
             home.stashes[key] = weakref.ref(stash)
         stash.entry.add_before(before)
         if stash.exact or self._add(stash, x, need):
@@ -138,6 +138,7 @@ class Store:
             self._postponed.append(weakref.ref(stash))
         elif not isinstance(need, Exact | Shape):
             stash.add_lossless(x, need)
+        self._ledger.unresolved.append(stash.entry)
         return True
 
     def catch_up(self, postponed: int = 0, closing: bool = False) -> None:

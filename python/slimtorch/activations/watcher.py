@@ -1,4 +1,4 @@
-"""Sees each torch call, and tells the store what its backward needs of the tensors that it saved."""
+"""Sees each torch call, and tells the store what backward needs of the tensors that it saved."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -37,9 +37,8 @@ def _tensors(values: Iterable[object]) -> list[Tensor]:
 class Watcher(TorchFunctionMode):
     def __init__(self, store: Store, exclude: tuple[Selector, ...]) -> None:
         super().__init__()
-        self.layers = Layers(exclude, self._before_module)
+        self.layers = Layers(exclude, _step_aside)
         self.paused = False  # by a context inside this one
-        self.bypassed = False  # by the threads of nn.DataParallel
         self._store = store
         self._slots: list[Slot] | None = None  # saved by the call in progress
         self._entered_in = self._whereabouts()
@@ -110,22 +109,21 @@ class Watcher(TorchFunctionMode):
             slot, EXCLUDED if self.paused or layer.excluded else need, layer.name, source
         )
 
-    def _before_module(self, module: nn.Module, args: tuple[Any, ...]) -> Callable[[], None] | None:
-        """Steps aside for a frozen transformer layer, whose fast path any mode would turn off."""
-        if isinstance(module, nn.DataParallel):
-            self.bypassed |= len(module.device_ids) > 1
-        if not isinstance(module, _HAVE_FAST_PATHS) or module.training:
-            return None
-        if torch.is_grad_enabled() and any(
-            x.requires_grad for x in (*_tensors(args), *module.parameters())
-        ):
-            return None
-        lifted = []
-        while isinstance(torch.overrides._get_current_function_mode(), Watcher):
-            lifted.append(torch.overrides._pop_mode())
 
-        def put_back() -> None:
-            for watcher in reversed(lifted):
-                torch.overrides._push_mode(watcher)
+def _step_aside(module: nn.Module, args: tuple[Any, ...]) -> Callable[[], None] | None:
+    """Steps aside for a frozen transformer layer, whose fast path any mode would turn off."""
+    if not isinstance(module, _HAVE_FAST_PATHS) or module.training:
+        return None
+    if torch.is_grad_enabled() and any(
+        x.requires_grad for x in (*_tensors(args), *module.parameters())
+    ):
+        return None
+    lifted = []
+    while isinstance(torch.overrides._get_current_function_mode(), Watcher):
+        lifted.append(torch.overrides._pop_mode())
 
-        return put_back
+    def put_back() -> None:
+        for watcher in reversed(lifted):
+            torch.overrides._push_mode(watcher)
+
+    return put_back

@@ -73,8 +73,8 @@ inline int __popc(uint32_t x) { return __builtin_popcount(x); }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t by) {
   return (uint64_t{high} << 32 | low) >> (by & 31);
 }
-inline float __fadd_rz(float a, float b) {
-  const double exact = double{a} + b;
+inline float __fmaf_rz(float a, float b, float c) {
+  const double exact = double{a} * b + c;
   const float nearest = exact;
   return std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0f) : nearest;
 }
@@ -110,5 +110,9 @@ void launch(void (*kernel)(Args...), unsigned blocks, int threads, int shared_by
 inline void clear(void* p, size_t bytes, void*) { std::memset(p, 0, bytes); }
 inline char* shared_memory() { return emulator::block.shared; }
 inline void prefetch(const void* p) { *static_cast<const volatile char*>(p); }
+
+inline uint32_t splice(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
+inline uint32_t multiply_add(uint32_t x, uint32_t scale, uint32_t addend) { return x * scale + addend; }
+inline bool overlap(uint32_t a, uint32_t b) { return (a & b) != 0; }
 
 }  // namespace slimtorch::cuda

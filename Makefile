@@ -1,0 +1,42 @@
+# `make demo` and `make test` build their own environment in .venv.
+# `make gpu` installs nothing: it uses the packages that PYTHON has.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SOURCES := setup.py $(shell find csrc -type f)
+DATA_OPTION := $(if $(DATA),--data "$(DATA)")
+WEIGHTS ?= random
+
+.PHONY: demo test lint gpu clean
+
+demo: $(VENV)/built
+	$(BIN)/python -m examples.demo $(DATA_OPTION)
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/built: pyproject.toml $(SOURCES)
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "setuptools>=77" "torch>=2.11" torchvision pybind11 ninja numpy
+	PATH="$(abspath $(BIN)):$$PATH" pip install --quiet --no-build-isolation --editable ".[dev]"
+	touch $@
+
+gpu: export PYTHONPATH := $(CURDIR)/python
+gpu: BENCHMARK = --device cuda --out "$(OUT)" --weights "$(WEIGHTS)" $(DATA_OPTION)
+gpu:
+	$(if $(OUT),,$(error give a folder for the rows: make gpu OUT=DIR [DATA=DIR] [WEIGHTS=FILE]))
+	$(PYTHON) -c "import torch; torch.cuda.init()"
+	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')") \
+		$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest -q -m gpu --junitxml "$(OUT)/tests.xml"
+	$(PYTHON) -m benchmarks.codec $(BENCHMARK)
+	$(PYTHON) -m benchmarks.step $(BENCHMARK) --batch 256 --rounds 5
+	$(PYTHON) -m benchmarks.step $(BENCHMARK) --batch 256 --rounds 5 --bf16
+
+clean:
+	rm -rf build dist *.egg-info python/slimtorch/*.so $(VENV)/built

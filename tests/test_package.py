@@ -1,0 +1,83 @@
+"""The package as users get it, and the commands and code in its docs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import slimtorch
+import torch
+from PIL import Image
+from toolkit import ROOT
+
+from benchmarks import images
+
+MAIN_JOB = """
+import slimtorch, torch
+layer = torch.nn.Conv2d(8, 8, 3)
+with slimtorch.compress_activations() as saved:
+    loss = layer(torch.randn(8, 8, 32, 32, requires_grad=True).relu()).sum()
+loss.backward()
+print(slimtorch.__file__, saved.report().ratio)
+"""
+
+
+def python(*arguments, **options):
+    return subprocess.check_output([sys.executable, *arguments], text=True, **options)
+
+
+@pytest.mark.slow
+def test_a_wheel_from_the_source_archive_runs_outside_the_checkout(tmp_path):
+    junk = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=junk)
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    python(
+        "-m",
+        "build",
+        "--no-isolation",
+        cwd=source,
+        env=os.environ | {"PATH": path, "TORCH_CUDA_ARCH_LIST": "8.0"},
+    )
+    [wheel] = (source / "dist").glob("*.whl")
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel)
+    file, ratio = python("-c", MAIN_JOB, cwd=tmp_path / "site").split()
+    assert file.startswith(str(tmp_path / "site"))
+    assert float(ratio) > 10
+
+
+def test_info():
+    output = python("-m", "slimtorch", "info")
+    assert slimtorch.__version__ in output
+    assert torch.__version__ in output
+    assert re.search(r"CPU kernels +(avx512|avx2|portable)", output)
+
+
+def test_the_demo():
+    output = python("-m", "examples.demo", "--steps", "2", cwd=ROOT)
+    assert float(re.search(r"held after forward.* ([\d.]+)x", output)[1]) > 8
+    assert 0 < float(re.search(r"gradient error: ([\d.]+)", output)[1]) < 0.5
+
+
+def test_images_as_users_save_them(tmp_path):
+    (tmp_path / "._a.jpg").write_text("a resource fork")
+    (tmp_path / "notes.txt").write_text("not an image")
+    for name, mode, colour in [
+        ("a.JPG", "L", 128),
+        ("b.png", "RGBA", (128, 128, 128, 255)),
+        ("c.png", "I;16", 128 << 8),
+    ]:
+        Image.new(mode, (20, 10), colour).save(tmp_path / name)
+    paths, classes = images.find_images(tmp_path)
+    assert classes == [0, 1, 2]
+    assert all((images.read_image(path, 8) == 128).all() for path in paths)
+    with pytest.raises(SystemExit, match=r"cannot read the image .*notes.txt"):
+        images.read_image(tmp_path / "notes.txt", 8)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/codec.md"])
+def test_the_code_in_the_docs_runs(page, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    exec("\n".join(blocks), {})
+    assert capsys.readouterr().out
