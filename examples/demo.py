@@ -14,6 +14,7 @@ from tqdm import tqdm
 from benchmarks import images
 
 MAX_PHOTOS, PHOTO_SIZE, CROP_SIZE, BATCH = 512, 160, 96, 32
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def crop_batches(folder: Path | None, steps: int) -> tuple[list[tuple[Tensor, Tensor]], int]:
@@ -29,17 +30,17 @@ def crop_batches(folder: Path | None, steps: int) -> tuple[list[tuple[Tensor, Te
     )
 
 
-def loss_on(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    x, y = (t.to(next(model.parameters()).device) for t in batch)
-    return F.cross_entropy(model(images.normalise(x)), y)
+def prepared(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    return images.normalise(batch[0].to(DEVICE)), batch[1].to(DEVICE)
 
 
 def train(model: nn.Module, batches: list[tuple[Tensor, Tensor]], compress: bool) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     losses = []
     for batch in (bar := tqdm(batches, desc="compressed" if compress else "     exact")):
+        x, y = prepared(batch)
         with slimtorch.compress_activations(enabled=compress):
-            loss = loss_on(model, batch)
+            loss = F.cross_entropy(model(x), y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -56,13 +57,13 @@ def main() -> None:
         parser.error(f"--steps must be 1 or more, got {args.steps}")
     torch.manual_seed(0)
     batches, classes = crop_batches(args.data, args.steps)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = torchvision.models.resnet18(num_classes=classes)
-    model.to(device, memory_format=torch.channels_last)
+    model.to(DEVICE, memory_format=torch.channels_last)
     for compress in (False, True):
         train(copy.deepcopy(model), batches, compress)
-    print(f"\nOne step of ResNet-18 on {BATCH} crops of {CROP_SIZE} x {CROP_SIZE}, on {device}:\n")
-    print(slimtorch.check(model, lambda model: loss_on(model, batches[0])).summary())
+    print(f"\nOne step of ResNet-18 on {BATCH} crops of {CROP_SIZE} x {CROP_SIZE}, on {DEVICE}:\n")
+    x, y = prepared(batches[0])
+    print(slimtorch.check(model, lambda model: F.cross_entropy(model(x), y)).summary())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import gc
 import resource
-import sys
 
 import pytest
 import slimtorch
@@ -46,7 +45,7 @@ def _no_collector():
 
 
 def live_tensor_bytes():
-    return sum(o.untyped_storage().nbytes() for o in gc.get_objects() if type(o) is torch.Tensor)
+    return sum(o.numel() * o.element_size() for o in gc.get_objects() if type(o) is torch.Tensor)
 
 
 @pytest.mark.usefixtures("_no_collector")
@@ -64,12 +63,12 @@ def test_forwards_without_a_backward_leave_nothing_behind(device, one_context):
             else:
                 with inner:
                     model(x)
-        return live_tensor_bytes(), sys.getallocatedblocks()
+        return live_tensor_bytes(), len(gc.get_objects())
 
     with outer:
-        (tensors, blocks), (tensors_later, blocks_later) = forwards(20), forwards(100)
+        (tensors, objects), (tensors_later, objects_later) = forwards(20), forwards(100)
     assert tensors_later == tensors
-    assert blocks_later - blocks < 100
+    assert objects_later - objects < 10
 
 
 @pytest.mark.usefixtures("_no_collector")

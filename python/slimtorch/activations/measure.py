@@ -1,6 +1,7 @@
 """Measures a training step: memory as torch's allocator sees it, time, and gradient error."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -35,6 +36,7 @@ def step_memory(
         backward(loss)
         return Memory(held - start, torch.cuda.max_memory_allocated(device) - start)
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         loss = forward()
         with torch.autograd.profiler.record_function("slimtorch backward"):
