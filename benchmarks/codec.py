@@ -52,9 +52,13 @@ def codec_runs(x: Tensor, threshold: Tensor, **options: Any) -> tuple[Runs, floa
     runs = {
         "copy": lambda: out.copy_(x),
         "pack": pack,
+        "pack_non_blocking": lambda: slimtorch.pack(x, threshold, non_blocking=True, **options),
         "unpack": lambda: slimtorch.unpack(packed, out=out),
+        "relu_backward": lambda: packed.decode(out, x),
         "unpack_new": lambda: slimtorch.unpack(packed),
     }
+    if not x.is_cuda:
+        del runs["pack_non_blocking"]
     return runs, x.nbytes / packed.nbytes
 
 
@@ -62,7 +66,7 @@ def other_runs(x: Tensor) -> Runs:
     """The remaining kernels, and what plain torch takes for the statistics of 2 x 2 windows."""
     out, levels = torch.empty_like(x), x.new_tensor([0, 1])
     mask = fields.pack_mask(memory(x), 0, math.nan)
-    fields.unpack_mask(memory(out), mask, levels)
+    fields.unpack_mask(memory(out), mask, levels, None)
     if not torch.equal(out > 0, x > 0):
         raise SystemExit("a mask came back wrong")
 
@@ -74,7 +78,7 @@ def other_runs(x: Tensor) -> Runs:
     return {
         "copy": lambda: out.copy_(x),
         "pack_mask": lambda: fields.pack_mask(memory(x), 0, math.nan),
-        "unpack_mask": lambda: fields.unpack_mask(memory(out), mask, levels),
+        "unpack_mask": lambda: fields.unpack_mask(memory(out), mask, levels, None),
         "stats_8x8": lambda: slimtorch.group_stats(x, (8, 8)),
         "stats_2x2": lambda: slimtorch.group_stats(x, (2, 2)),
         "torch_2x2": pooled,

@@ -25,5 +25,5 @@ def test_more_than_two_billion_values(device, channel_dim):
     assert (x[-128:].float() - tail).abs().max() <= 0.1
     assert (x[0].float() - 3).abs().max() <= 0.1
     assert x[1:-128].view(torch.int64).count_nonzero() == 0
-    fields.unpack_mask(x, mask, x.new_tensor([0, 1]))
+    fields.unpack_mask(x, mask, x.new_tensor([0, 1]), None)
     assert torch.equal(x[-128:] > 0, tail > 0)

@@ -37,7 +37,7 @@ def test_nothing_spills(compiled):
     [
         ("encode_kernel", 6, r"LDGSTS\S*\.128"),
         ("stats_kernel", 6, r"LDGSTS\S*\.128"),
-        ("decode_kernel", 6, r"STG\S*\.128"),
+        ("decode_kernel", 12, r"STG\S*\.128"),
         (r"\dpack_mask_kernel", 4, r"LDG\S*\.128"),
         ("unpack_mask_kernel", 4, r"STG\S*\.128"),
     ],

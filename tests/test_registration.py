@@ -15,11 +15,11 @@ def calls(device):
     pooling = ([1, 4, 4], [1, 2, 2], [1, 2, 2], [0, 0, 0])
     return {
         codec.encode: (x, *settings),
-        codec.decode: (x.clone(), *settings, table, data, False),
+        codec.decode: (x.clone(), *settings, table, data, None),
         stats.group_stats_op: (x.view(2, 1, 4, 64, 1).clone().requires_grad_(), [1, 3, 5]),
         spread.channel_thresholds: (x, 0.5),
         fields.pack_mask: (x, 0.0, 1.0),
-        fields.unpack_mask: (x.clone(), fields.pack_mask(x, 0, 1), x.new_ones(2)),
+        fields.unpack_mask: (x.clone(), fields.pack_mask(x, 0, 1), x.new_ones(2), x),
         fields.pack_indices: (indices, *pooling),
         fields.unpack_indices: (indices.clone(), *pooling, fields.pack_indices(indices, *pooling)),
     }

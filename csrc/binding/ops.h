@@ -2,6 +2,7 @@
 // python/slimtorch/ops defines their schemas and says what the arguments mean.
 #pragma once
 
+#include <optional>
 #include <tuple>
 
 #include "binding/tensors.h"
@@ -64,6 +65,12 @@ inline Pooling pooling_of(const Tensor& indices, const Ints& input, const Ints& 
   return pooling;
 }
 
+inline const void* gradient_of(const std::optional<Tensor>& gradient, const Tensor& out) {
+  if (!gradient) return nullptr;
+  check_buffer("gradient", *gradient, out.scalar_type(), out.numel(), out);
+  return gradient->const_data_ptr();
+}
+
 template <class Device>
 struct Ops {
   static std::tuple<Tensor, Tensor, Tensor> encode(Tensor x, Ints window, Tensor thresholds,
@@ -84,7 +91,8 @@ struct Ops {
   }
 
   static void decode(Tensor out, Ints window, Tensor thresholds, int64_t channel_stride,
-                     Ints method, int64_t seed, Tensor table, Tensor data, bool support) {
+                     Ints method, int64_t seed, Tensor table, Tensor data,
+                     std::optional<Tensor> gradient) {
     const Codec codec = codec_of(out, window, thresholds, channel_stride, method, seed);
     check_buffer("table", table, ScalarType::Long, 2 * codec.geometry.tiles(), out);
     check_buffer("data", data, ScalarType::Int, data.numel(), out);
@@ -93,7 +101,7 @@ struct Ops {
     Device device(out);
     device.prepare(out);
     device.decode({codec, readable<TileEntry>(table), readable<uint32_t>(data), data.numel(),
-                   support, out.mutable_data_ptr()});
+                   gradient_of(gradient, out), out.mutable_data_ptr()});
   }
 
   static Tensor group_stats(Tensor x, Ints window) {
@@ -127,14 +135,14 @@ struct Ops {
     return mask;
   }
 
-  static void unpack_mask(Tensor out, Tensor mask, Tensor levels) {
+  static void unpack_mask(Tensor out, Tensor mask, Tensor levels, std::optional<Tensor> gradient) {
     const Dtype dtype = float_or_bool_dtype("out", out);
     check_buffer("mask", mask, ScalarType::Byte, ceil_div(out.numel(), 8), out);
     check_buffer("levels", levels, out.scalar_type(), 2, out);
     Device device(out);
     device.prepare(out);
-    device.unpack_mask({dtype, readable<uint8_t>(mask), levels.const_data_ptr(), out.numel(),
-                        out.mutable_data_ptr()});
+    device.unpack_mask({dtype, readable<uint8_t>(mask), levels.const_data_ptr(),
+                        gradient_of(gradient, out), out.numel(), out.mutable_data_ptr()});
   }
 
   static Tensor pack_indices(Tensor indices, Ints input, Ints window, Ints stride, Ints padding) {

@@ -57,7 +57,7 @@ struct DecodeArgs {
   const TileEntry* table;
   const uint32_t* data;
   int64_t words;
-  bool support;  // restore only which values are zero: a graded value comes back as 1
+  const void* gradient;  // if given, `out` gets it where the packed value is not zero, and else 0
   void* out;
 };
 

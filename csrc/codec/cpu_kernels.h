@@ -57,7 +57,7 @@ int64_t encode_tiles(const EncodeArgs& args, int64_t begin, int64_t end) {
   return writer.end() - args.data;
 }
 
-template <class T>
+template <class T, bool kGate>
 void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
   const DecodeArgs args = shared;
   const Geometry& geometry = args.codec.geometry;
@@ -65,16 +65,19 @@ void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
   Tile tiles[kParts] = {};
   Lane lanes[kParts];
   Placement placements[kParts];
-  Lookahead lookahead(geometry, out);
+  const auto* gradient = static_cast<const typename T::Bits*>(args.gradient);
+  Lookahead lookahead(geometry, gradient,
+                      streams(geometry, out) ? nullptr : static_cast<decltype(gradient)>(out));
   for (Tile& tile : tiles) tile.lookahead = &lookahead;
   for (int64_t index = begin; index < end; ++index) {
-    if (!streams(geometry, out)) lookahead.aim(index);
+    lookahead.aim(index);
     for (int p = 0; p < kParts; ++p) {
       placements[p].locate(geometry, index * kTileGroups + p * kLanes);
       lanes[p] = placements[p].describe(args.codec);
+      if (kGate) placements[p].read(geometry, gradient, tiles[p]);
     }
     const TileEntry entry = args.table[index];
-    decode_tile<T>(args, index, entry, tiles, lanes);
+    decode_tile<T, kGate>(args, index, entry, tiles, lanes);
     for (int p = 0; p < kParts; ++p) placements[p].write(geometry, tiles[p], out);
   }
   __sync_synchronize();  // orders the streamed stores

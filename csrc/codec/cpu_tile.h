@@ -17,8 +17,8 @@ SLIM_LANE bool streams(const Geometry& geometry, const Bits* out) {
 class Lookahead {
  public:
   template <class Bits>
-  Lookahead(const Geometry& geometry, const Bits* tensor)
-      : geometry_(geometry), tensor_(reinterpret_cast<uintptr_t>(tensor)), element_(sizeof(Bits)) {
+  Lookahead(const Geometry& geometry, const Bits* first, const Bits* second = nullptr)
+      : geometry_(geometry), tensors_{uintptr_t(first), uintptr_t(second)}, element_(sizeof(Bits)) {
     // Tiles are taken to have the shape of the first.
     const int row_lines = (geometry.along() ? kMaxGroup : kTileGroups) * kLines / kTileValues;
     for (int line = 0; line < kLines; ++line) {
@@ -31,17 +31,19 @@ class Lookahead {
 
   SLIM_LANE void aim(int64_t tile) {
     const Group group = geometry_.locate((tile + 1) * kTileGroups);
-    start_ = tensor_ + (group.origin + group.phase) * element_;
+    start_ = (group.origin + group.phase) * element_;
     line_ = 0;
   }
 
   template <int kCount>
   SLIM_LANE void fetch() {
-    if (start_ == 0) return;  // never aimed
     const int64_t* offsets = offsets_ + line_ % kLines;
-    SLIM_UNROLL
-    for (int k = 0; k < kCount; ++k)
-      __builtin_prefetch(reinterpret_cast<const void*>(start_ + offsets[k]), 0, 3);
+    for (const uintptr_t tensor : tensors_) {
+      if (tensor == 0) continue;
+      SLIM_UNROLL
+      for (int k = 0; k < kCount; ++k)
+        __builtin_prefetch(reinterpret_cast<const void*>(tensor + start_ + offsets[k]));
+    }
     line_ += kCount;
   }
 
@@ -51,8 +53,8 @@ class Lookahead {
   static constexpr int kTileValues = kTileGroups * kMaxGroup;
 
   const Geometry& geometry_;
-  uintptr_t tensor_, start_ = 0;
-  int64_t element_, offsets_[kLines];
+  uintptr_t tensors_[2];  // 0 for none
+  int64_t start_ = 0, element_, offsets_[kLines + kBlock] = {};
   uint32_t line_ = 0;
 };
 

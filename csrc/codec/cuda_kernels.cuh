@@ -9,6 +9,7 @@
 namespace slimtorch::cuda {
 
 constexpr int kTileWarps = 2;  // in a block
+constexpr int kTileThreads = kTileWarps * kLanes;
 
 SLIM_LANE int64_t tile_index() { return int64_t{blockIdx.x} * kTileWarps + threadIdx.x / kLanes; }
 SLIM_LANE char* warp_memory(int bytes) { return shared_memory() + threadIdx.x / kLanes * bytes; }
@@ -58,7 +59,7 @@ SLIM_INLINE int encode_warp_bytes(int size) {
 }
 
 template <class T, bool kAlong>
-__global__ void __launch_bounds__(kTileWarps* kLanes)
+__global__ void __launch_bounds__(kTileThreads)
     encode_kernel(const __grid_constant__ EncodeArgs args, unsigned long long* used) {
   using Bits = typename T::Bits;
   const Geometry& geometry = args.codec.geometry;
@@ -74,8 +75,8 @@ __global__ void __launch_bounds__(kTileWarps* kLanes)
   if (lane_index() == 0) args.table[index] = entry;
 }
 
-template <class T, bool kAlong>
-__global__ void __launch_bounds__(kTileWarps* kLanes)
+template <class T, bool kAlong, bool kGate>
+__global__ void __launch_bounds__(kTileThreads)
     decode_kernel(const __grid_constant__ DecodeArgs args) {
   using Bits = typename T::Bits;
   const Geometry& geometry = args.codec.geometry;
@@ -86,12 +87,13 @@ __global__ void __launch_bounds__(kTileWarps* kLanes)
   const Lane lane = tile.describe(args.codec);
   // The record is read straight from global memory: this brings its first kilobyte into L1.
   prefetch(Reader(args, entry).address(lane_index() * 8));
-  decode_tile<T>(args, index, entry, &tile, &lane);
+  if (kGate) tile.read(static_cast<const Bits*>(args.gradient));
+  decode_tile<T, kGate>(args, index, entry, &tile, &lane);
   tile.write(static_cast<Bits*>(args.out));
 }
 
 template <class T, bool kAlong>
-__global__ void __launch_bounds__(kTileWarps* kLanes)
+__global__ void __launch_bounds__(kTileThreads)
     stats_kernel(const __grid_constant__ StatsArgs args) {
   using Bits = typename T::Bits;
   const Geometry& geometry = args.geometry;

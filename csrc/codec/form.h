@@ -334,7 +334,8 @@ SLIM_LANE U quantise(F x, F base, F inverse_step, F dither) {
 
 // The code is the bits of `word` under `code_mask`.
 SLIM_LANE F restore(U word, U code_mask, const Grid& grid, F dither) {
-  const F centre = as_float(splice(word, code_mask, splat(0x4b000000u))) - (0x1p23f - 1.5f);  // code + 1.5
+  const F centre =
+      as_float(splice(word, code_mask, splat(0x4b000000u))) - (0x1p23f - 1.5f);  // code + 1.5
   return (centre - dither) * grid.step + grid.base;
 }
 

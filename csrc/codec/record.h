@@ -109,7 +109,8 @@ SLIM_LANE Mask has(U present, int k) { return overlap(present, splat(1u << k)); 
 // The length of the codes of a block's values [start, start + kCount).
 template <int kCount, bool kDense>
 SLIM_LANE U code_bits(U present, int start, U width) {
-  return kDense ? width * uint32_t{kCount} : width * byte_popcount(present & ((1u << kCount) - 1) << start);
+  return kDense ? width * uint32_t{kCount}
+                : width * byte_popcount(present & ((1u << kCount) - 1) << start);
 }
 
 // Writes codes of at most 32 / kPerWord bits, a word of them at a time.
@@ -267,7 +268,26 @@ SLIM_LANE void fill_present(Tile& tile, int size, const Plan& plan) {
   }
 }
 
+// A tile that holds a gradient. Setting a value to zero blocks the gradient there.
 template <class T, class Tile>
+struct Gate {
+  Tile& tile;
+
+  static SLIM_LANE U pass(U gradient, U bits) {
+    return overlap(bits, splat(~0u >> (33 - T::kBits))) ? gradient : splat(0u);
+  }
+  SLIM_LANE void set(int i, U bits) { tile.set(i, pass(tile.get(i), bits)); }
+  SLIM_LANE void set(int first, const U (&bits)[kBlock]) {
+    U gradient[kBlock];
+    tile.get(first, gradient);
+    SLIM_UNROLL
+    for (int k = 0; k < kBlock; ++k) gradient[k] = pass(gradient[k], bits[k]);
+    tile.set(first, gradient);
+  }
+};
+
+// With `kGate` the tiles hold a gradient, and only the masks of graded groups are read.
+template <class T, bool kGate, class Tile>
 SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntry& entry,
                            Tile* tiles, const Lane* lanes) {
   const Reader reader(args, entry);
@@ -305,14 +325,19 @@ SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntr
     visit_preamble<T>(codec, plan, body);
     grid.base = grid.width == 0u ? widen(T{}, plan.extremes.rest) : grid.base;
     grid.width = lanes[p].count != 0u ? grid.width : splat(0u);
-    if (args.support) {
+    if (kGate) {
       const Mask quantised = (grid.width != 0u) & !is_exact(plan.form, plan.head);
       grid = {quantised ? splat(1.0f) : grid.base, splat(0.0f), quantised ? splat(0u) : grid.width};
     }
 
     const U position = body.position;
     const Dither dither(codec.seed, index, lane_index() + uint32_t(p * kLanes));
-    if (any((grid.width > 8u) | (plan.form == uint32_t{kPartial})))
+    const bool wide = any((grid.width > 8u) | (plan.form == uint32_t{kPartial}));
+    if constexpr (kGate) {
+      Gate<T, Tile> gate{tiles[p]};
+      wide ? get_wide_codes<T>(gate, codec, plan, dither, position, reader)
+           : fill_present<T>(gate, size, plan);
+    } else if (wide)
       get_wide_codes<T>(tiles[p], codec, plan, dither, position, reader);
     else if (!any(grid.width != 0u))
       fill_present<T>(tiles[p], size, plan);

@@ -20,7 +20,10 @@ constexpr cpu::Kernels kernels(const char* name) {
         return words;
       },
       [](const DecodeArgs& args, Index begin, Index end) {
-        with_float(args.codec.dtype, [&](auto t) { decode_tiles<decltype(t)>(args, begin, end); });
+        with_float(args.codec.dtype, [&](auto t) {
+          (args.gradient ? decode_tiles<decltype(t), true>
+                         : decode_tiles<decltype(t), false>)(args, begin, end);
+        });
       },
       [](const StatsArgs& args, Index begin, Index end) {
         with_float(args.dtype, [&](auto t) { summarise_tiles<decltype(t)>(args, begin, end); });

@@ -27,8 +27,8 @@ void with_tile(Dtype dtype, const Geometry& geometry, Body body) {
 template <class... Args>
 void launch_tiles(void (*kernel)(Args...), const Geometry& geometry, int warp_bytes, void* stream,
                   Args... args) {
-  launch(kernel, blocks_for(geometry.tiles(), kTileWarps), kTileWarps * kLanes,
-         kTileWarps * warp_bytes, stream, args...);
+  launch(kernel, blocks_for(geometry.tiles(), kTileWarps), kTileThreads, kTileWarps * warp_bytes,
+         stream, args...);
 }
 
 template <class Args>
@@ -55,8 +55,8 @@ void Launcher::decode(const DecodeArgs& args) const {
   with_tile(args.codec.dtype, geometry, [&](auto t, auto along) {
     using T = decltype(t);
     constexpr bool kAlong = decltype(along)::value;
-    launch_tiles(decode_kernel<T, kAlong>, geometry,
-                 Tile<typename T::Bits, kAlong>::bytes(geometry.size), stream, args);
+    launch_tiles(args.gradient ? decode_kernel<T, kAlong, true> : decode_kernel<T, kAlong, false>,
+                 geometry, Tile<typename T::Bits, kAlong>::bytes(geometry.size), stream, args);
   });
 }
 
@@ -93,7 +93,7 @@ void Launcher::unpack_indices(const IndexArgs& args) const {
 
 void Launcher::spread(const SpreadArgs& args) const {
   with_float(args.dtype, [&](auto t) {
-    launch(spread_kernel<decltype(t)>, blocks_for(args.channels, kLanes), kSpreadWarps * kLanes,
+    launch(spread_kernel<decltype(t)>, blocks_for(args.channels, kLanes), kSpreadThreads,
            kSpreadBytes, stream, args);
   });
 }

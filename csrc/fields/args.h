@@ -18,7 +18,8 @@ struct PackMaskArgs {
 struct UnpackMaskArgs {
   Dtype dtype;
   const uint8_t* mask;
-  const void* levels;  // the values of a 0 bit and of a 1 bit
+  const void* levels;    // the values of a 0 bit and of a 1 bit
+  const void* gradient;  // if given, it takes the place of the second level
   int64_t count;
   void* out;
 };

@@ -12,20 +12,24 @@ constexpr int kFieldThreads = 256;
 
 SLIM_LANE int64_t thread_index() { return int64_t{blockIdx.x} * kFieldThreads + threadIdx.x; }
 
+// 16 bytes from value `first` on, of which `left` values exist.
+template <class Bits, int kCount = kWidestPiece<Bits>>
+SLIM_LANE Piece<Bits, kCount> load_piece(const Bits* x, int64_t first, int64_t left) {
+  if (left >= kCount && is_aligned(x, 16))
+    return *reinterpret_cast<const Piece<Bits, kCount>*>(x + first);
+  Piece<Bits, kCount> piece{};
+  SLIM_UNROLL
+  for (int k = 0; k < kCount; ++k)
+    if (k < left) piece.values[k] = x[first + k];
+  return piece;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kFieldThreads) pack_mask_kernel(const PackMaskArgs args) {
   using Bits = typename T::Bits;
   constexpr int kCount = kWidestPiece<Bits>;
   const int64_t first = thread_index() * kCount, left = args.count - first;
-  const Bits* x = static_cast<const Bits*>(args.x);
-  Piece<Bits, kCount> piece{};
-  if (left >= kCount && is_aligned(x, 16)) {
-    piece = *reinterpret_cast<const Piece<Bits, kCount>*>(x + first);
-  } else {
-    SLIM_UNROLL
-    for (int k = 0; k < kCount; ++k)
-      if (k < left) piece.values[k] = x[first + k];
-  }
+  const auto piece = load_piece(static_cast<const Bits*>(args.x), first, left);
   uint32_t bits = 0;
   SLIM_UNROLL
   for (int k = 0; k < kCount; ++k) {
@@ -50,7 +54,10 @@ __global__ void __launch_bounds__(kFieldThreads) unpack_mask_kernel(const Unpack
              on = static_cast<const Bits*>(args.levels)[1];
   Piece<Bits, kCount> piece;
   SLIM_UNROLL
-  for (int k = 0; k < kCount; ++k) piece.values[k] = bits >> k & 1 ? on : off;
+  for (int k = 0; k < kCount; ++k) piece.values[k] = on;
+  if (args.gradient) piece = load_piece(static_cast<const Bits*>(args.gradient), first, left);
+  SLIM_UNROLL
+  for (int k = 0; k < kCount; ++k) piece.values[k] = bits >> k & 1 ? piece.values[k] : off;
   Bits* out = static_cast<Bits*>(args.out);
   if (left >= kCount && is_aligned(out, 16)) {
     *reinterpret_cast<Piece<Bits, kCount>*>(out + first) = piece;

@@ -24,7 +24,9 @@ SLIM_LANE F as_float(U x) { return __uint_as_float(x); }
 SLIM_LANE U as_uint(F x) { return __float_as_uint(x); }
 SLIM_LANE F to_float(U x) { return static_cast<int32_t>(x); }
 // A denormal's bits are its whole number of 2^-149, and this is 8 times as fast as a conversion.
-SLIM_LANE U whole(F x, uint32_t less = 0) { return as_uint(__fmaf_rz(x, 0x1p-149f, less * -0x1p-149f)); }
+SLIM_LANE U whole(F x, uint32_t less = 0) {
+  return as_uint(__fmaf_rz(x, 0x1p-149f, less * -0x1p-149f));
+}
 SLIM_LANE U shift_in(U word, U width, U code) { return multiply_add(word, 1u << width, code); }
 SLIM_LANE U byte_popcount(U x) { return __popc(x); }
 SLIM_LANE F minimum(F a, F b) { return fminf(a, b); }

@@ -9,12 +9,13 @@
 namespace slimtorch::cuda {
 
 constexpr int kSpreadWarps = 16;
-constexpr int kSpreadBytes = 2 * kSpreadWarps * kLanes * sizeof(float);
+constexpr int kSpreadThreads = kSpreadWarps * kLanes;
+constexpr int kSpreadBytes = 2 * kSpreadThreads * sizeof(float);
 
 template <class T>
-__global__ void __launch_bounds__(kSpreadWarps* kLanes) spread_kernel(const SpreadArgs args) {
+__global__ void __launch_bounds__(kSpreadThreads) spread_kernel(const SpreadArgs args) {
   float* sums = reinterpret_cast<float*>(shared_memory());
-  float* squares = sums + kSpreadWarps * kLanes;
+  float* squares = sums + kSpreadThreads;
   const int64_t channel = int64_t{blockIdx.x} * kLanes + lane_index();
   const auto* x = static_cast<const typename T::Bits*>(args.x) +
                   lesser(channel, args.channels - 1) * args.inner.value;

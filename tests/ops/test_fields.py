@@ -19,12 +19,14 @@ def test_masks(backend, dtype, count, offset):
         mask = fields.pack_mask(x, low, high)
         assert torch.equal(mask.cpu(), fields.pack_mask_reference(x.cpu(), low, high))
         levels = torch.tensor([0, 1.25]).to(dtype)
-        expected = levels[(~((x <= low) | (x >= high))).long().cpu()]
-        out, reference = x.new_empty(count + offset)[offset:], torch.empty_like(expected)
-        fields.unpack_mask(out, mask, levels.to(backend))
-        fields.unpack_mask_reference(reference, mask.cpu(), levels)
-        assert torch.equal(out.cpu(), expected)
-        assert torch.equal(reference, expected)
+        for gradient in (None, torch.randn(count + offset).to(backend, dtype)[offset:]):
+            passed = levels[1] if gradient is None else gradient.cpu()
+            expected = torch.where(((x <= low) | (x >= high)).cpu(), levels[0], passed)
+            out, reference = (x.new_empty(count + offset)[offset:] for _ in range(2))
+            fields.unpack_mask(out, mask, levels.to(backend), gradient)
+            fields.unpack_mask_reference(reference, mask, levels.to(backend), gradient)
+            assert torch.equal(out.cpu(), expected)
+            assert torch.equal(reference.cpu(), expected)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

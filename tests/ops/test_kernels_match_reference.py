@@ -35,10 +35,11 @@ def test_same_bits(backend, batch):
             on_cpu = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x)
             expected = slimtorch.pack(on_cpu, threshold, **options)
             restored = slimtorch.unpack(expected)
-            support = expected.decode(expected.empty(), support=True)
+            gradient = expected.empty().normal_()
+            gated = expected.decode(expected.empty(), gradient)
         assert records(packed) == records(expected), f"seed {seed}"
         samples.assert_same_bits(slimtorch.unpack(packed), restored)
-        samples.assert_same_bits(packed.decode(packed.empty(), support=True), support)
+        samples.assert_same_bits(packed.decode(packed.empty(), gradient.to(backend)), gated)
 
 
 def test_the_cases_reach_every_form():
@@ -73,6 +74,6 @@ def test_damaged_buffers_never_lead_outside_them(backend):
         if seed % 2:
             table[:, 0].random_(-(2**40) if seed % 3 else 0, 2 * data.numel())
         guarded = torch.full((x.numel() + 128,), 7, dtype=x.dtype, device=backend)
-        packed.decode(guarded[64:-64])
+        packed.decode(guarded[64:-64], packed.empty().zero_() if seed % 4 == 0 else None)
         assert (guarded[:64] == 7).all()
         assert (guarded[-64:] == 7).all()

@@ -19,7 +19,7 @@ def test_every_value_is_within_the_threshold(backend, batch):
         restored = unpack(packed)
         samples.assert_within(restored, x, samples.per_value(threshold, x))
         assert (restored[x == 0] == 0).all()
-        support = packed.decode(packed.empty(), support=True)
+        support = packed.decode(packed.empty(), packed.empty().fill_(1))
         assert torch.equal(support != 0, x != 0)
 
 

@@ -27,8 +27,10 @@ class Mask:
     def buffers(self) -> tuple[Tensor, ...]:
         return self._bits, self._levels
 
-    def decode(self, out: Tensor) -> None:
-        fields.unpack_mask(memory(out), self._bits, self._levels)
+    def decode(self, out: Tensor, gradient: Tensor | None = None) -> None:
+        """Given a `gradient` in the same layout, `out` gets that in place of the second level."""
+        gradient = None if gradient is None else memory(gradient)
+        fields.unpack_mask(memory(out), self._bits, self._levels, gradient)
 
 
 class Indices:

@@ -76,6 +76,8 @@ _RULES: dict[str, Rule] = {
     "NativeBatchNormBackward0": _batch_norm,
     "CudnnBatchNormBackward0": _batch_norm,
     "MiopenBatchNormBackward0": _batch_norm,
+    "BatchNormWithUpdateBackward0": _batch_norm,
+    "BatchNormNoUpdateBackward0": _batch_norm,
     "HardtanhBackward0": lambda node: {"self": Between(node._saved_min_val, node._saved_max_val)},
     "LeakyReluBackward0": _always(self=Between(0)),
     "LeakyReluBackward1": _always(result=Between(0)),

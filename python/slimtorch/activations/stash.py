@@ -132,17 +132,36 @@ class Stash:
     def restore(self, slot: Slot) -> Tensor:
         if self._tensor is not None:
             return _unchanged(self._tensor, self._version).as_strided(slot.shape, slot.strides)
-        out = torch.empty_strided(slot.shape, slot.strides, dtype=self._dtype, device=self._device)
+        out = self._empty(slot)
         if slot.need is SHAPE:
             return out
+        if slot.need is RECTIFIED:
+            return out.copy_(self.rectify(slot, torch.ones_like(out)))
         dense = out if self._dense else torch.empty_like(out)
-        if self._forms and (form := self._forms.get(slot.need)):
-            streams.follow(self._stream, form.buffers())
-            form.decode(dense)
-        else:
-            assert self._packed is not None
-            self._packed.decode(dense, support=slot.need is RECTIFIED)
+        self._holder(slot.need).decode(dense)
         return out if self._dense else out.copy_(dense)
+
+    def rectify(self, slot: Slot, gradient: Tensor) -> Tensor:
+        """The backward of the ReLU whose output this is, straight from the stored mask."""
+        if self._tensor is not None:
+            return torch.ops.aten.threshold_backward(gradient, self.restore(slot), 0)
+        out = self._empty(slot) if self._dense else torch.empty_like(self._empty(slot))
+        if gradient.stride() != out.stride():
+            gradient = torch.empty_like(out).copy_(gradient)
+        holder = self._holder(RECTIFIED)
+        assert not isinstance(holder, Indices)
+        holder.decode(out, gradient)
+        return out
+
+    def _empty(self, slot: Slot) -> Tensor:
+        return torch.empty_strided(slot.shape, slot.strides, dtype=self._dtype, device=self._device)
+
+    def _holder(self, need: Need) -> Mask | Indices | PackedTensor:
+        if self._forms and (form := self._forms.get(need)):
+            streams.follow(self._stream, form.buffers())
+            return form
+        assert self._packed is not None
+        return self._packed
 
     def _readable(self, x: Tensor) -> Tensor:
         streams.protect(x, self._stream)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from slimtorch.activations import policy
+from slimtorch.activations import policy, relu
 from slimtorch.activations.layers import Layers, Selector
 from slimtorch.activations.needs import EXCLUDED, RECTIFIED, Approximate, Exact, Need
 from slimtorch.activations.stash import Slot
@@ -74,7 +74,15 @@ class Watcher(TorchFunctionMode):
         slots: list[Slot] = []
         self._slots = slots
         try:
-            result = func(*args, **kwargs)
+            if (
+                policy.SOLE_NEED.get(func) is RECTIFIED
+                and args
+                and _has_plain_memory(args[0])
+                and relu.suits(args[0])
+            ):
+                result = relu.MaskedRelu.apply(args[0], lambda: func(*args, **kwargs))
+            else:
+                result = func(*args, **kwargs)
         finally:
             self._slots = None
         outputs = _tensors((result,))

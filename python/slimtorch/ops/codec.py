@@ -25,7 +25,7 @@ encode = define(
     _fake_encode,
 )
 decode = define(
-    f"decode(Tensor(a!) out, {_CODEC}, Tensor table, Tensor data, bool support) -> ()",
+    f"decode(Tensor(a!) out, {_CODEC}, Tensor table, Tensor data, Tensor? gradient) -> ()",
     codec_reference.decode,
     writes_in_place,
 )

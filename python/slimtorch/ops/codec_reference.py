@@ -231,9 +231,9 @@ def decode(
     seed: int,
     table: Tensor,
     data: Tensor,
-    support: bool,
+    gradient: Tensor | None,
 ) -> None:
-    """Fills `out`. With `support`, each value that has a code on a grid comes back as 1."""
+    """Fills `out`. Given a gradient, that is what it gets, but 0 wherever a zero was packed."""
     g = _Groups(out, window, thresholds, channel_stride, method, seed)
     cursor = table[:, :1] * 32
 
@@ -254,7 +254,9 @@ def decode(
     base, step = base.where(head & 7 != LONG, long_base), step.where(head & 7 != LONG, long_step)
     codes = body[:, 7:]
 
-    restored = torch.ones_like(g.dither) if support else (codes + 1.5 - g.dither) * step + base
+    restored = (codes + 1.5 - g.dither) * step + base
+    if gradient is not None:
+        restored.fill_(1)
     bits = g.to_bits(restored).where((form == GRADED) & (head & 7 != EXACT), codes)
     bits = bits.where(width > 0, shared)
     for kept, value, place in (
@@ -263,3 +265,5 @@ def decode(
     ):
         bits = torch.where((form == PARTIAL) & (g.place == place) & bool(kept), value, bits)
     out.view(-1)[g.offsets[g.valid]] = g.from_bits(bits * present)[g.valid]
+    if gradient is not None:
+        out.copy_(gradient.masked_fill(out == 0, 0))

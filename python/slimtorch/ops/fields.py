@@ -17,9 +17,12 @@ def pack_mask_reference(x: Tensor, low: float, high: float) -> Tensor:
     return pack_fixed(~((x.float() <= low) | (x.float() >= high)), 1)
 
 
-def unpack_mask_reference(out: Tensor, mask: Tensor, levels: Tensor) -> None:
-    """levels: (2), the values of a 0 bit and of a 1 bit."""
-    out.copy_(levels[unpack_fixed(mask, 1, out.numel())].view(out.shape))
+def unpack_mask_reference(
+    out: Tensor, mask: Tensor, levels: Tensor, gradient: Tensor | None
+) -> None:
+    """levels: (2), the values of a 0 bit and of a 1 bit. A gradient replaces the second."""
+    bits = unpack_fixed(mask, 1, out.numel()).view(out.shape).bool()
+    out.copy_(torch.where(bits, levels[1] if gradient is None else gradient, levels[0]))
 
 
 def _width(window: Ints) -> int:
@@ -67,7 +70,7 @@ pack_mask = define(
     lambda x, low, high: _fake_fields(x, 1),
 )
 unpack_mask = define(
-    "unpack_mask(Tensor(a!) out, Tensor mask, Tensor levels) -> ()",
+    "unpack_mask(Tensor(a!) out, Tensor mask, Tensor levels, Tensor? gradient) -> ()",
     unpack_mask_reference,
     writes_in_place,
 )

@@ -120,12 +120,16 @@ class PackedTensor:
         """An uninitialised tensor like the original."""
         return torch.empty_strided(self.shape, self._strides, dtype=self.dtype, device=self.device)
 
-    def decode(self, out: Tensor, support: bool = False) -> Tensor:
-        """Fills the memory of the dense tensor `out`; with `support`, only zeros are right."""
+    def decode(self, out: Tensor, gradient: Tensor | None = None) -> Tensor:
+        """Fills the memory of the dense tensor `out`.
+
+        Given a `gradient` in the same layout, `out` gets that, but 0 wherever a zero was packed.
+        """
         streams.follow(self._stream, self.buffers())
-        flat, table = memory(out, self._view), self._table
+        flat = memory(out, self._view)
+        gradient = None if gradient is None else memory(gradient, self._view)
         codec.decode(
-            flat, self._window, self._thresholds, *self._settings, table, self._data, support
+            flat, self._window, self._thresholds, *self._settings, self._table, self._data, gradient
         )
         return out
 

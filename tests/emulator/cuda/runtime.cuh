@@ -112,7 +112,9 @@ inline char* shared_memory() { return emulator::block.shared; }
 inline void prefetch(const void* p) { *static_cast<const volatile char*>(p); }
 
 inline uint32_t splice(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
-inline uint32_t multiply_add(uint32_t x, uint32_t scale, uint32_t addend) { return x * scale + addend; }
+inline uint32_t multiply_add(uint32_t x, uint32_t scale, uint32_t addend) {
+  return x * scale + addend;
+}
 inline bool overlap(uint32_t a, uint32_t b) { return (a & b) != 0; }
 
 }  // namespace slimtorch::cuda
