@@ -1,5 +1,7 @@
 """What is stored depends on the op that reads it."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,8 @@ LOSSLESS = {
     "relu6 in place": (lambda x: F.relu6(x, inplace=True), "mask", 31),
     "hardtanh": (lambda x: F.hardtanh(x, -0.3, 2), "mask", 31),
     "narrow hardtanh": (lambda x: F.hardtanh(x, 1, 1), "mask", 31),
+    "hardtanh with no top": (lambda x: F.hardtanh(x, 1, math.inf), "mask", 31),
+    "hardtanh with no bottom": (lambda x: F.hardtanh(x, -math.inf, -1), "mask", 31),
     "leaky relu": (F.leaky_relu, "mask", 31),
     "leaky relu in place": (F.leaky_relu_, "mask", 31),
     "dropout": (lambda x: F.dropout(x, 0.3), "mask", 7.9),

@@ -11,6 +11,7 @@ from slimtorch import compress_activations
 from slimtorch.activations.measure import relative_error
 from steps import compare, gradients, images, leaf, project, small_cnn
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::slimtorch.LowSavingWarning")
@@ -217,11 +218,27 @@ def test_data_parallel_names_the_cause():
 
 
 @pytest.mark.filterwarnings("ignore:.*global hooks")
-def test_a_compiled_model_has_right_gradients():
-    model, x = small_cnn(), images()
-    model[7] = nn.Identity()
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-    assert max(compare(lambda: project(compiled(x)), model.parameters())[0]) == 0
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_compiled_code_has_right_gradients_and_is_compiled_once(whole_step):
+    torch.compiler.reset()
+    model, x, backend = small_cnn().eval(), images(), CompileCounterWithBackend("aot_eager")
+    exact = gradients(lambda: model(x).sum(), model.parameters())[1]
+    forward = model if whole_step else torch.compile(model, backend=backend, fullgraph=True)
+
+    def step():
+        with compress_activations(0) as saved:
+            loss = forward(x).sum()
+        loss.backward()
+        return saved
+
+    counts = []
+    for _ in range(4):
+        model.zero_grad()
+        saved = torch.compile(step, backend=backend)() if whole_step else step()
+        counts.append(backend.frame_count)
+    torch.testing.assert_close(tuple(p.grad for p in model.parameters()), exact)
+    assert counts[1] == counts[-1]
+    assert saved.report().bytes_before > 0
 
 
 def test_an_exception_leaves_no_hooks_behind():

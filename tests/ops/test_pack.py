@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from pathlib import Path
 
 import pytest
 import samples
@@ -173,6 +174,14 @@ def test_saving_and_loading():
     assert torch.equal(unpack(torch.load(file, weights_only=True)), unpack(packed))
     with pytest.raises(ValueError, match="format version 2"):
         packed.__setstate__(packed.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match="damaged"):
+        packed.__setstate__(packed.__getstate__() | {"shape": torch.Size([30, 4, 50])})
+
+
+def test_a_file_of_format_1_still_opens(backend):
+    stored = torch.load(Path(__file__).parents[1] / "data/format-1.pt", weights_only=True)
+    assert min(stored["packed"].shares.values()) > 0
+    samples.assert_same_bits(unpack(stored["packed"].to(backend)), stored["restored"])
 
 
 @pytest.mark.parametrize(

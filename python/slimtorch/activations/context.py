@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import TracebackType
 
 import torch
+from torch._compile import _disable_dynamo
 
 from slimtorch.activations.layers import Selector, as_selectors
 from slimtorch.activations.ledger import Ledger
@@ -67,6 +68,7 @@ class compress_activations:
         """Bytes before and after for each layer since the context was last entered."""
         return self._ledger.report()
 
+    @_disable_dynamo
     def __enter__(self) -> "compress_activations":
         if self._open is not None:
             raise RuntimeError("this compress_activations is already open; make another to nest")
@@ -90,6 +92,7 @@ class compress_activations:
             self._open = stack.pop_all(), watcher
         return self
 
+    @_disable_dynamo
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -123,8 +126,11 @@ class compress_activations:
 
 def _warn_once(message: str, category: type[Warning]) -> None:
     """Once for each `with` line. Python's own record is lost whenever a library sets a filter."""
-    caller = sys._getframe(2)
+    depth = 2
+    while sys._getframe(depth).f_globals.get("__name__", "").startswith("torch._"):
+        depth += 1
+    caller = sys._getframe(depth)
     key = (caller.f_code.co_filename, caller.f_lineno, message)
     if key not in _warned:
         _warned.add(key)
-        warnings.warn(message, category, stacklevel=3)
+        warnings.warn(message, category, stacklevel=depth + 1)

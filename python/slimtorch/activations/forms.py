@@ -10,6 +10,14 @@ from slimtorch.ops import fields
 from slimtorch.ops.grouping import memory
 
 
+def _inside(low: float, high: float) -> float:
+    """A number between the bounds that does not overflow a dtype that holds the nearer one."""
+    if low < 0 < high:
+        return 0
+    middle = (low + high) / 2
+    return min(middle, low * 1.01 + 1) if low >= 0 else max(middle, high * 1.01 - 1)
+
+
 class Mask:
     """One bit a value, which comes back as one of two levels that backward treats alike."""
 
@@ -22,7 +30,7 @@ class Mask:
         if isinstance(need, TwoValued) and x.dtype != torch.bool:
             self._levels[1:].copy_(x.amax())
         else:
-            self._levels[1:].fill_(low + 1 if math.isnan(high) else (low + high) / 2)
+            self._levels[1:].fill_(_inside(low, math.inf if math.isnan(high) else high))
 
     def buffers(self) -> tuple[Tensor, ...]:
         return self._bits, self._levels

@@ -2,14 +2,13 @@
 
 import contextlib
 import fnmatch
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from slimtorch.activations.module_hooks import observing
 
 Selector = str | nn.Module | type[nn.Module]
 Surround = Callable[[nn.Module, tuple[Any, ...]], Callable[[], None] | None]
@@ -47,7 +46,6 @@ class Layers:
         self.unmatched = {item for item in exclude if isinstance(item, str)}
         self.data_parallel = False  # whether a module ran in threads of its own
         self._exclude, self._surround = exclude, surround
-        self._thread = threading.get_ident()
         self._known: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
         self._running: list[_Running] = []
         for item in exclude:  # a container such as ModuleList is never called itself
@@ -60,15 +58,12 @@ class Layers:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        with (
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ):
+        with observing(self):
             try:
                 yield
             finally:  # torch skips its hooks on KeyboardInterrupt
                 while self._running:
-                    self._leave(self._running[-1].module)
+                    self.leave(self._running[-1].module)
 
     def _learn(self, module: nn.Module, path: str, excluded: bool) -> None:
         for item in self._exclude:
@@ -82,9 +77,7 @@ class Layers:
         for name, child in module.named_children():
             self._learn(child, f"{path}.{name}" if path else name, excluded)
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return
+    def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if module not in self._known:
             self._learn(module, "", False)
         if isinstance(module, nn.DataParallel):
@@ -94,9 +87,7 @@ class Layers:
             layer = Layer(layer.name, True)
         self._running.append(_Running(module, layer, self._surround(module, args)))
 
-    def _leave(self, module: nn.Module, *_: object) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
-            return
+    def leave(self, module: nn.Module) -> None:
         if self._running and self._running[-1].module is module:
             undo = self._running.pop().undo
             if undo is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from slimtorch.activations.stash import Slot
 
@@ -19,6 +20,7 @@ class MaskedRelu(torch.autograd.Function):
         return result
 
     @staticmethod
+    @_disable_dynamo
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         slot = ctx._raw_saved_tensors[0].data
         plain = type(gradient) is Tensor and torch._C._has_storage(gradient)

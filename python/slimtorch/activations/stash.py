@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from slimtorch.activations.forms import Indices, Mask
 from slimtorch.activations.ledger import Entry
@@ -41,6 +42,7 @@ class Slot:
         self.shape, self.strides = self.tensor.shape, self.tensor.stride()
         del self.tensor
 
+    @_disable_dynamo
     def restore(self) -> Tensor:
         if self.stash is None:
             return _unchanged(self.tensor, self.version)

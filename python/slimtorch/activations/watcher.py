@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from slimtorch.activations import policy, relu
@@ -42,23 +43,36 @@ class Watcher(TorchFunctionMode):
         self._store = store
         self._slots: list[Slot] | None = None  # saved by the call in progress
         self._entered_in = self._whereabouts()
+        self._first_node = torch._C._autograd._get_sequence_nr()
 
     @staticmethod
     def _whereabouts() -> tuple[int, int]:
         return threading.get_ident(), torch._C._current_graph_task_id()
 
+    @_disable_dynamo
     def pack(self, tensor: Tensor) -> Slot:
         """The saved-tensor hook. What a backward pass saves is left alone."""
         slot = Slot(tensor)
         # Parameters, the most common case, are the caller's wherever they were made.
-        if type(tensor) is Tensor and self._whereabouts() == self._entered_in:
-            if not _has_plain_memory(tensor):
-                return slot
-            if self._slots is None:
-                self._save(slot, _OPAQUE)
-            else:
-                self._slots.append(slot)
+        if type(tensor) is not Tensor or self._whereabouts() != self._entered_in:
+            return slot
+        if not _has_plain_memory(tensor):
+            return slot
+        if self._made_unseen(tensor):
+            self._store.note_made(tensor.untyped_storage())
+        if self._slots is None:
+            self._save(slot, _OPAQUE)
+        else:
+            self._slots.append(slot)
         return slot
+
+    def _made_unseen(self, tensor: Tensor) -> bool:
+        """Whether it looks like the work of compiled code or an extension, which no mode sees."""
+        if tensor._base is not None or tensor._version != 0:
+            return False
+        if (node := tensor.grad_fn) is not None:
+            return node._sequence_nr() >= self._first_node
+        return self._slots is None and not tensor.requires_grad
 
     def __torch_function__(
         self,

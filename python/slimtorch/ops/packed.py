@@ -1,6 +1,7 @@
 """A tensor in the codec's format."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,21 @@ from torch import Tensor
 
 from slimtorch.ops import codec, streams
 from slimtorch.ops.codec_reference import read_forms
-from slimtorch.ops.grouping import Grouping, memory
+from slimtorch.ops.grouping import Grouping, is_dense, memory
 from slimtorch.ops.method import FORMS
 
 FORMAT_VERSION = 1
+_STORED = {  # keys of the saved state, and their attributes
+    "shape": "shape",
+    "dtype": "dtype",
+    "strides": "_strides",
+    "array": "_view",
+    "window": "_window",
+    "settings": "_settings",
+    "thresholds": "_thresholds",
+    "table": "_table",
+    "data": "_data",
+}
 
 
 class Size:
@@ -136,16 +148,23 @@ class PackedTensor:
     def __getstate__(self) -> dict[str, Any]:
         self.trim()
         streams.follow(self._stream, self.buffers())
-        state = {name: value for name, value in vars(self).items() if name != "_size"}
-        return {**state, "_stream": None, "version": FORMAT_VERSION}
+        return {"version": FORMAT_VERSION, **{key: getattr(self, a) for key, a in _STORED.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.pop("version", None)) != FORMAT_VERSION:
+        if (version := state.get("version")) != FORMAT_VERSION:
             raise ValueError(
                 f"this PackedTensor has format version {version!r}, and this slimtorch reads "
                 f"version {FORMAT_VERSION}: upgrade slimtorch"
             )
-        self.__dict__.update(state)
+        for key, attribute in _STORED.items():
+            setattr(self, attribute, state[key])
+        self._stream, self._trimmed = None, True
+        like = torch.empty_strided(self.shape, self._strides, device="meta")
+        if not is_dense(like) or like.numel() != math.prod(self._view):
+            raise ValueError(
+                f"this PackedTensor is damaged: shape {tuple(self.shape)} with strides "
+                f"{self._strides} is not the array {self._view}"
+            )
 
     def __repr__(self) -> str:
         return (
