@@ -1,6 +1,7 @@
 // Moves groups between a tensor and vectors that hold one group in each lane.
 #pragma once
 
+#include "codec/cpu_lookahead.h"
 #include "codec/form.h"
 
 namespace slimtorch::SLIM_TARGET {
@@ -11,52 +12,6 @@ SLIM_LANE bool streams(const Geometry& geometry, const Bits* out) {
   return kLanes * sizeof(Bits) == 64 && geometry.cell * sizeof(Bits) % 2048 == 0 &&
          reinterpret_cast<uintptr_t>(out) % 64 == 0;
 }
-
-// Fetches the next tile into the cache, a few lines at a time, while this one is worked on. A tile
-// has more rows than the hardware's prefetcher has streams.
-class Lookahead {
- public:
-  template <class Bits>
-  Lookahead(const Geometry& geometry, const Bits* first, const Bits* second = nullptr)
-      : geometry_(geometry), tensors_{uintptr_t(first), uintptr_t(second)}, element_(sizeof(Bits)) {
-    // Tiles are taken to have the shape of the first.
-    const int row_lines = (geometry.along() ? kMaxGroup : kTileGroups) * kLines / kTileValues;
-    for (int line = 0; line < kLines; ++line) {
-      const int row = line / row_lines, column = line % row_lines * kTileValues / kLines;
-      const Group group = geometry.locate(geometry.along() ? row : column);
-      const int value = geometry.along() ? column : row;
-      offsets_[line] = value < group.count ? geometry.at(group, value) * element_ : 0;
-    }
-  }
-
-  SLIM_LANE void aim(int64_t tile) {
-    const Group group = geometry_.locate((tile + 1) * kTileGroups);
-    start_ = (group.origin + group.phase) * element_;
-    line_ = 0;
-  }
-
-  template <int kCount>
-  SLIM_LANE void fetch() {
-    const int64_t* offsets = offsets_ + line_ % kLines;
-    for (const uintptr_t tensor : tensors_) {
-      if (tensor == 0) continue;
-      SLIM_UNROLL
-      for (int k = 0; k < kCount; ++k)
-        __builtin_prefetch(reinterpret_cast<const void*>(tensor + start_ + offsets[k]));
-    }
-    line_ += kCount;
-  }
-
-  static constexpr int kLines = 128;  // of a float32 tile
-
- private:
-  static constexpr int kTileValues = kTileGroups * kMaxGroup;
-
-  const Geometry& geometry_;
-  uintptr_t tensors_[2];  // 0 for none
-  int64_t start_ = 0, element_, offsets_[kLines + kBlock] = {};
-  uint32_t line_ = 0;
-};
 
 // Row i holds value i of each lane's group.
 struct Tile {
@@ -93,10 +48,8 @@ class Placement {
 
   SLIM_LANE U counts() const {
     U counts = splat(0u);
-    for (const Span& span : *this) {
-      const Mask inside = lane_index() - uint32_t(span.lane) < uint32_t(span.lanes);
-      counts = inside ? splat(uint32_t(span.group.count)) : counts;
-    }
+    for (const Span& span : *this)
+      counts = span.mask() ? splat(uint32_t(span.group.count)) : counts;
     return counts;
   }
 
@@ -106,16 +59,21 @@ class Placement {
     Lane lane{counts(), splat(*first), splat(*second)};
     if (channels == 1) return lane;
     for (Span span : *this) {
-      const int64_t channel = codec.channel(span.group);
-      if (span.lanes == kLanes && stride == codec.channel_stride.value &&
-          channel + kLanes <= channels) {
+      const Division place = codec.channel_stride.divide(span.group.origin + span.group.phase);
+      const int64_t channel = codec.channels.divide(place.quotient).remainder;
+      if (place.remainder + (span.lanes - 1) * stride <
+          codec.channel_stride.value) {  // one channel
+        lane.threshold = span.mask() ? splat(first[channel]) : lane.threshold;
+        lane.partial_threshold = span.mask() ? splat(second[channel]) : lane.partial_threshold;
+      } else if (span.lanes == kLanes && stride == codec.channel_stride.value &&
+                 channel + kLanes <= channels) {
         std::memcpy(&lane.threshold, first + channel, sizeof(F));
         std::memcpy(&lane.partial_threshold, second + channel, sizeof(F));
-        continue;
-      }
-      for (int i = 0; i < span.lanes; ++i, span.group.origin += stride) {
-        lane.threshold[span.lane + i] = first[codec.channel(span.group)];
-        lane.partial_threshold[span.lane + i] = second[codec.channel(span.group)];
+      } else {
+        for (int i = 0; i < span.lanes; ++i, span.group.origin += stride) {
+          lane.threshold[span.lane + i] = first[codec.channel(span.group)];
+          lane.partial_threshold[span.lane + i] = second[codec.channel(span.group)];
+        }
       }
     }
     return lane;
@@ -124,6 +82,7 @@ class Placement {
   // Fills the tile, with zeros past each group's end.
   template <class Bits>
   SLIM_LANE void read(const Geometry& geometry, const Bits* x, Tile& tile) const {
+    if (geometry.in_pairs()) return read_interleaved(geometry, x, tile);
     if (geometry.along()) return read_along(geometry, x, tile);
     const Group& group = span_[0].group;
     int filled = 0;
@@ -145,6 +104,7 @@ class Placement {
 
   template <class Bits>
   SLIM_LANE void write(const Geometry& geometry, const Tile& tile, Bits* out) const {
+    if (geometry.in_pairs()) return write_interleaved(geometry, tile, out);
     if (geometry.along()) return write_along(geometry, tile, out);
     const Group& group = span_[0].group;
     if (is_whole() && group.in_one_row()) {
@@ -167,12 +127,19 @@ class Placement {
   struct Span {
     Group group;
     int lane, lanes;
+
+    SLIM_LANE Mask mask() const { return lane_index() - uint32_t(lane) < uint32_t(lanes); }
   };
   SLIM_LANE const Span* begin() const { return span_; }
   SLIM_LANE const Span* end() const { return span_ + spans_; }
 
  private:
   SLIM_LANE bool is_whole() const { return spans_ == 1 && span_[0].lanes == kLanes; }
+
+  template <class Bits>
+  static SLIM_LANE void read_piece(U& x, const Bits* p, int first, int count) {
+    count == kLanes ? void(x = load(p)) : load_some(x, p, first, count);
+  }
 
   template <class Bits>
   static SLIM_LANE void write_piece(Bits* p, const U& x, int first, int count) {
@@ -230,8 +197,7 @@ class Placement {
       } else {
         for (int l = 0; l < kLanes; ++l) rows[l] = splat(0u);
         visit_block(geometry, block, [&](int lane, int64_t offset, int first, int count) {
-          count == kLanes ? void(rows[lane] = load(x + offset))
-                          : load_some(rows[lane], x + offset, first, count);
+          read_piece(rows[lane], x + offset, first, count);
         });
         SLIM_UNROLL
         for (int l = 0; l < kLanes; ++l) square[l] = rows[l];
@@ -269,6 +235,48 @@ class Placement {
         for (int l = 0; l < kLanes; ++l) rows[l] = square[l];
         visit_block(geometry, block, [&](int lane, int64_t offset, int first, int count) {
           write_piece(out + offset, rows[lane], first, count);
+        });
+      }
+    }
+  }
+
+  // Windows two values wide: a row of a span's windows is one stretch of memory, in which the
+  // lanes' first and second values alternate.
+  // Calls piece(half, offset, first, count) for the two vectors that hold such a row.
+  template <class Visit>
+  static SLIM_LANE void visit_pairs(const Geometry& geometry, const Span& span, int i,
+                                    const Visit& piece) {
+    const int begin = 2 * span.lane, end = begin + 2 * span.lanes;
+    const int64_t offset = geometry.at(span.group, i);
+    if (begin < kLanes) piece(0, offset, begin, lesser(end, kLanes) - begin);
+    const int from = begin < kLanes ? kLanes : begin;
+    if (from < end) piece(1, offset + from - begin, from - kLanes, end - from);
+  }
+
+  template <class Bits>
+  SLIM_LANE void read_interleaved(const Geometry& geometry, const Bits* x, Tile& tile) const {
+    for (int i = 0; i < ceil_div(geometry.size, kBlock) * kBlock; i += 2) {
+      U halves[2] = {splat(0u), splat(0u)};
+      for (const Span& span : *this) {
+        if (i >= span.group.count) continue;
+        visit_pairs(geometry, span, i, [&](int half, int64_t offset, int first, int count) {
+          read_piece(halves[half], x + offset, first, count);
+        });
+      }
+      tile.rows[i] = __builtin_shuffle(halves[0], halves[1], lane_index() * 2u);
+      tile.rows[i + 1] = __builtin_shuffle(halves[0], halves[1], lane_index() * 2u + 1u);
+    }
+  }
+
+  template <class Bits>
+  SLIM_LANE void write_interleaved(const Geometry& geometry, const Tile& tile, Bits* out) const {
+    for (int i = 0; i < geometry.size; i += 2) {
+      U halves[2];
+      interleave(tile.rows[i], tile.rows[i + 1], halves);
+      for (const Span& span : *this) {
+        if (i >= span.group.count) continue;
+        visit_pairs(geometry, span, i, [&](int half, int64_t offset, int first, int count) {
+          write_piece(out + offset, halves[half], first, count);
         });
       }
     }

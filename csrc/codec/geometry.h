@@ -39,8 +39,8 @@ class Geometry {
   // Runs of `length` values of one channel of a contiguous (outer, channels, inner) tensor.
   static Geometry runs(const int64_t* shape, int length) {
     const int64_t channels = shape[1], inner = shape[2];
-    if (inner == 1) {
-      const int64_t as_windows[] = {1, 1, 1, shape[0], channels}, window[] = {1, 1, length};
+    if (inner == 1 || channels == 1) {
+      const int64_t as_windows[] = {1, 1, 1, shape[0] * inner, channels}, window[] = {1, 1, length};
       return windows(as_windows, window);
     }
     Geometry g{};
@@ -54,7 +54,7 @@ class Geometry {
     g.row_ = SmallDivisor::of(lesser<int64_t>(g.inner_.value, kMaxGroup));
     g.plane_ = SmallDivisor::of(kMaxGroup);
     g.row_stride_ = (channels - 1) * inner + g.row_.value();
-    g.granule_ = channels == 1 ? length | g.positions_ : length | inner;
+    g.granule_ = length | inner;
     return g;
   }
 
@@ -77,6 +77,7 @@ class Geometry {
     g.row_stride_ = shape[3] * shape[4];
     g.plane_stride_ = shape[2] * g.row_stride_;
     g.granule_ = g.cell == 1 ? window[2] | shape[3] : g.cell;
+    g.whole_windows_ = shape[3] / window[2];
     g.is_line_ = shape[0] * shape[1] * shape[2] == 1;
     return g;
   }
@@ -89,11 +90,25 @@ class Geometry {
   // Whether the contiguous direction divides into aligned pieces of `values`, a power of two.
   SLIM_INLINE bool divides_into(int values) const { return (granule_ & (values - 1)) == 0; }
 
+  // Whether every group's rows are two adjacent values, with the next group's right behind them.
+  SLIM_INLINE bool in_pairs() const {
+    return !is_runs_ && along() && window_[2] == 2 && divides_into(2);
+  }
+
   // How many groups from `index` on are the same box moved by `neighbour_stride()` each.
   SLIM_INLINE int64_t neighbours(int64_t index) const {
-    return fastest_.value - fastest_.divide(index).remainder;
+    if (is_runs_ || !along()) return fastest_.value - fastest_.divide(index).remainder;
+    const int64_t whole = whole_windows_ - steps_[2].divide(index).remainder;
+    return whole > 0 ? whole : 1;
   }
-  SLIM_INLINE int64_t neighbour_stride() const { return is_runs_ ? inner_.value : 1; }
+  SLIM_INLINE int64_t neighbour_stride() const {
+    return is_runs_ ? inner_.value : along() ? window_[2] : 1;
+  }
+
+  // For runs that cross samples, how far a tile's values may lie beyond its share of memory.
+  SLIM_INLINE int64_t reach() const {
+    return is_runs_ ? fastest_.value * (inner_.value + size) : 0;
+  }
 
   // The group with this index. Past the last one it is empty.
   SLIM_INLINE Group locate(int64_t index) const {
@@ -143,8 +158,8 @@ class Geometry {
   int64_t row_stride_, plane_stride_, granule_;
   Divisor inner_;  // runs
   int64_t positions_;
-  Divisor steps_[3];  // windows
-  int64_t extent_[3], window_[3];
+  Divisor steps_[3];                               // windows
+  int64_t extent_[3], window_[3], whole_windows_;  // the last: across the width
 };
 
 }  // namespace slimtorch

@@ -52,17 +52,20 @@ SLIM_LANE U allot(U length, uint32_t& end) {
   return start;
 }
 
+// Writes two vectors in which the elements of `a` and `b` alternate.
+SLIM_LANE void interleave(U a, U b, U* out) {
+  const U front = (lane_index() >> 1) + (lane_index() & 1u) * uint32_t{kLanes};
+  out[0] = __builtin_shuffle(a, b, front);
+  out[1] = __builtin_shuffle(a, b, front + kLanes / 2);
+}
+
 // Each round interleaves the first half of the rows with the second.
 SLIM_LANE void transpose(U (&rows)[kLanes]) {
-  const U front = (lane_index() >> 1) + (lane_index() & 1u) * uint32_t{kLanes};
   SLIM_UNROLL
   for (int round = 1; round < kLanes; round *= 2) {
     U next[kLanes];
     SLIM_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], front);
-      next[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + kLanes / 2], front + kLanes / 2);
-    }
+    for (int i = 0; i < kLanes / 2; ++i) interleave(rows[i], rows[i + kLanes / 2], next + 2 * i);
     SLIM_UNROLL
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }

@@ -147,6 +147,23 @@ def test_a_computed_weight_is_never_lossy(device, make):
     assert "packed" in forms(report)
 
 
+@pytest.mark.filterwarnings("ignore::slimtorch.LowSavingWarning")
+def test_a_weight_that_batch_norm_standardises_is_never_lossy(device):
+    layer, x = nn.Conv2d(32, 32, 5).to(device), torch.randn(4, 32, 8, 8, device=device)
+    layer.to(memory_format=torch.channels_last)  # so that the reshape copies
+
+    def loss():
+        weight = F.batch_norm(layer.weight.reshape(1, 32, -1) * 2, None, None, training=True)
+        return project(F.conv2d(x, weight.view_as(layer.weight)))
+
+    assert compare(loss, [layer.weight])[0] == [0]
+
+
+def test_a_network_fed_by_a_parameter_is_compressed():
+    model, x = small_cnn(), nn.Parameter(images())
+    assert compare(lambda: project(model(x)), [x])[1].ratio > 10
+
+
 def test_a_frozen_convolution_keeps_only_its_input_shape(device):
     layer, x = (
         nn.Conv2d(8, 8, 3).to(device).requires_grad_(False),

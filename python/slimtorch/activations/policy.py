@@ -106,7 +106,11 @@ SOLE_NEED: dict[object, Need] = {
     **dict.fromkeys((torch.dropout, torch.dropout_), TWO_VALUED),
 }
 
-_COPYING = (F.linear, F.conv1d, F.conv2d, F.conv3d)
+# Calls whose first argument is an activation, and whose result is one even if it was a parameter.
+LAYERS = {
+    F.linear,
+    *(getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
+}
 
 
 def needs_in_call(
@@ -133,7 +137,7 @@ def needs_in_call(
 def copied_input(func: object, argument: Tensor, saved: Tensor) -> bool:
     """Whether the saved input of a call is a cast or reshaped copy of its first argument."""
     return (
-        func in _COPYING
+        func in LAYERS
         and saved.untyped_storage() is not argument.untyped_storage()
         and saved.numel() == argument.numel()
     )

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from slimtorch.activations.forms import Indices
 from slimtorch.activations.ledger import Ledger
@@ -14,6 +15,7 @@ from slimtorch.activations.needs import (
     RECTIFIED,
     SMALL,
     TWO_VALUED,
+    WEIGHT,
     Approximate,
     Exact,
     Need,
@@ -50,9 +52,10 @@ def _region(x: Tensor) -> Hashable:
 class _Storage:
     """What is known of a storage that was made inside the context."""
 
-    __slots__ = ("counted", "pinned", "stashes")
+    __slots__ = ("counted", "from_weights", "pinned", "stashes")
 
-    def __init__(self) -> None:
+    def __init__(self, from_weights: bool = False) -> None:
+        self.from_weights = from_weights
         self.counted = False
         self.pinned = False  # all of it is held for an exact reader
         self.stashes: dict[Hashable, weakref.ref[Stash]] = {}
@@ -72,8 +75,15 @@ class Store:
         self._untrimmed: deque[tuple[weakref.ref[Stash], int]] = deque()
         self._scratch = self._largest = 0
 
-    def note_made(self, storage: UntypedStorage) -> None:
-        self._made.setdefault(storage, None)
+    def note_made(self, storage: UntypedStorage, from_weights: bool = False) -> None:
+        self._made.setdefault(storage, _Storage(from_weights=True) if from_weights else None)
+
+    def is_weight(self, x: Tensor) -> bool:
+        """Whether `x` is a parameter, a view of one, or computed from nothing else."""
+        if isinstance(x, Parameter) or isinstance(x._base, Parameter):
+            return True
+        known = self._made.get(x.untyped_storage())
+        return known is not None and known.from_weights
 
     def _known(self, storage: UntypedStorage) -> _Storage | None:
         """None for a storage from before the context, which is the caller's."""
@@ -92,7 +102,11 @@ class Store:
             return
         nbytes = storage.nbytes()
         before, known.counted = 0 if known.counted else nbytes, True
-        need = self._feasible(slot, need)
+        need = (
+            WEIGHT
+            if known.from_weights and isinstance(need, Approximate)
+            else self._feasible(slot, need)
+        )
         if isinstance(need, Exact):
             self._pin(known, x, need.reason, layer, before, nbytes)
             return

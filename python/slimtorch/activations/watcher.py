@@ -101,13 +101,23 @@ class Watcher(TorchFunctionMode):
             self._slots = None
         outputs = _tensors((result,))
         if slots or (outputs and getattr(func, "__name__", "") != "__get__"):
-            given = [x.untyped_storage() for x in _tensors((*args, *kwargs.values()))]
-            for x in (*outputs, *(slot.tensor for slot in slots)):
-                if (storage := x.untyped_storage()) not in given:
-                    self._store.note_made(storage)
+            self._note_made(
+                func,
+                _tensors((*args, *kwargs.values())),
+                [*outputs, *(slot.tensor for slot in slots)],
+            )
         if slots:
             self._save_call(func, slots, args[0] if args else None, outputs, first_node)
         return result
+
+    def _note_made(self, func: object, inputs: list[Tensor], results: list[Tensor]) -> None:
+        given = [x.untyped_storage() for x in inputs]
+        from_weights = (
+            bool(inputs) and func not in policy.LAYERS and all(map(self._store.is_weight, inputs))
+        )
+        for x in results:
+            if (storage := x.untyped_storage()) not in given:
+                self._store.note_made(storage, from_weights)
 
     def _save_call(
         self, func: object, slots: list[Slot], first: object, outputs: list[Tensor], first_node: int
