@@ -17,6 +17,7 @@ from tqdm import trange
 from benchmarks import harness, images, models
 
 BATCH = 128
+ACTIVATIONS = {"relu": torch.nn.ReLU(inplace=True), "silu": torch.nn.SiLU()}
 Split = tuple[Tensor, Tensor]
 
 
@@ -42,7 +43,9 @@ def train(
 ) -> tuple[float, float]:
     """Returns the test accuracy in percent, and the mean saving."""
     torch.manual_seed(seed)
-    model = models.resnet20().to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = models.resnet20(ACTIVATIONS[args.activation]).to(
+        args.device, memory_format=torch.channels_last
+    )  # type: ignore[call-overload]
     steps = len(data[0]) // BATCH
     optimizer = torch.optim.SGD(model.parameters(), 0.2, 0.9, weight_decay=5e-4, nesterov=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -75,6 +78,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD)
+    parser.add_argument("--activation", choices=ACTIVATIONS, default="relu")
     args = parser.parse_args()
     if args.data is None:
         parser.error("--data is required")
@@ -86,7 +90,7 @@ def main() -> None:
         changes.append(accuracy - exact)
         rows.add(
             seed=seed, epochs=args.epochs, threshold=args.threshold, exact=exact,
-            compressed=accuracy, change=changes[-1], saving=saving,
+            compressed=accuracy, change=changes[-1], saving=saving, activation=args.activation,
         )  # fmt: skip
     low, mean, high = min(changes), statistics.mean(changes), max(changes)
     print(f"mean change {mean:+.2f}, from {low:+.2f} to {high:+.2f}")

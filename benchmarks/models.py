@@ -1,6 +1,7 @@
 """The benchmarks' models. `python -m benchmarks.models FILE` writes ResNet-50's weights as int8."""
 
 import argparse
+import itertools
 from pathlib import Path
 
 import timm
@@ -40,30 +41,31 @@ def _as_int8(weight: Tensor) -> tuple[Tensor, Tensor | int]:
 
 
 class _Block(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, before: int, after: int, activation: nn.Module) -> None:
         super().__init__()
+        self.activation = activation
         self.stride, self.added = after // before, after - before
         self.body = nn.Sequential(
             nn.Conv2d(before, after, 3, self.stride, 1, bias=False),
             nn.BatchNorm2d(after),
-            nn.ReLU(inplace=True),
+            activation,
             nn.Conv2d(after, after, 3, 1, 1, bias=False),
             nn.BatchNorm2d(after),
         )
 
     def forward(self, x: Tensor) -> Tensor:
         shortcut = F.pad(x[..., ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
-        return F.relu(self.body(x) + shortcut, inplace=True)
+        return self.activation(self.body(x) + shortcut)
 
 
-def resnet20() -> nn.Module:
+def resnet20(activation: nn.Module) -> nn.Module:
     """The CIFAR-10 network of He et al., with zero-padded shortcuts."""
     widths = [16] * 4 + [32] * 3 + [64] * 3
     return nn.Sequential(
         nn.Conv2d(3, 16, 3, padding=1, bias=False),
         nn.BatchNorm2d(16),
-        nn.ReLU(inplace=True),
-        *map(_Block, widths, widths[1:]),
+        activation,
+        *(_Block(*pair, activation) for pair in itertools.pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(64, 10),

@@ -9,7 +9,7 @@ from slimtorch.ops.method import Method
 
 def calls(device):
     x = torch.randn(2, 4, 64, device=device)
-    settings = ([64], spread.channel_thresholds(x, 0.5), 64, list(Method()), 7)
+    settings = ([64], spread.channel_thresholds(x, 0.5, 1.0), 64, list(Method()), 7)
     table, data, _ = codec.encode(x, *settings)
     indices = torch.zeros(1, 1, 2, 2, 3, dtype=torch.int64, device=device)
     pooling = ([1, 4, 4], [1, 2, 2], [1, 2, 2], [0, 0, 0])
@@ -17,7 +17,7 @@ def calls(device):
         codec.encode: (x, *settings),
         codec.decode: (x.clone(), *settings, table, data, None),
         stats.group_stats_op: (x.view(2, 1, 4, 64, 1).clone().requires_grad_(), [1, 3, 5]),
-        spread.channel_thresholds: (x, 0.5),
+        spread.channel_thresholds: (x, 0.5, 1.0),
         fields.pack_mask: (x, 0.0, 1.0),
         fields.unpack_mask: (x.clone(), fields.pack_mask(x, 0, 1), x.new_ones(2), x),
         fields.pack_indices: (indices, *pooling),

@@ -114,7 +114,7 @@ struct Ops {
     return out;
   }
 
-  static Tensor channel_thresholds(Tensor x, double scale) {
+  static Tensor channel_thresholds(Tensor x, double scale, double limit) {
     const Dtype dtype = float_dtype("x", x);
     check_rank("x", x, 3);
     const int64_t channels = x.size(1), positions = x.size(0) * x.size(2);
@@ -122,7 +122,7 @@ struct Ops {
     Device device(x);
     Tensor out = torch::stable::new_empty(x, {2, channels}, ScalarType::Float);
     device.spread({dtype, x.const_data_ptr(), channels, positions, x.size(2), float(scale),
-                   writable<float>(out)});
+                   float(limit), writable<float>(out)});
     return out;
   }
 

@@ -15,7 +15,7 @@ struct SpreadArgs {
   const void* x;
   int64_t channels, positions;
   Divisor inner;
-  float scale;
+  float scale, limit;
   float* out;  // (2, channels): thresholds as the codec takes them, with no partial form
 
   SLIM_INLINE int samples() const { return lesser<int64_t>(positions, kSpreadSamples); }
@@ -34,7 +34,7 @@ struct SpreadArgs {
   SLIM_INLINE void finish(int64_t channel, float sum, float squares) const {
     const float mean = sum / samples(), variance = squares / samples() - mean * mean;
     const float threshold = variance > 0 ? sqrtf(variance) * scale : 0;
-    out[channel] = threshold < 0x1p127f ? threshold : 0;
+    out[channel] = threshold < 0x1p127f ? lesser(threshold, limit) : 0;
     out[channels + channel] = 0;
   }
 };

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from steps import compare, forms, images, leaf, project, small_cnn
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 LOSSLESS = {
@@ -103,6 +103,54 @@ def test_tolerant_layers_get_approximate_values(device, layer, shape):
     assert errors[0] < 0.02
     assert 0 < errors[1] < 0.6
     assert report.ratio > 8
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 30])
+@pytest.mark.parametrize("op", [F.gelu, F.silu, F.mish, F.hardswish, nn.SiLU(inplace=True)])
+def test_an_activation_function_is_close_at_any_spread(device, op, spread):
+    x = leaf(4, 8, 20, 20, device=device)
+    [error], report = compare(lambda: project(op(x * spread)), [x])
+    assert 0 < error < 0.06
+    assert report.ratio > (2.5 if spread > 1 else 5)
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape"),
+    [
+        (lambda: nn.LayerNorm(256), (16, 8, 256)),
+        (lambda: nn.LayerNorm((16, 16)), (16, 8, 16, 16)),
+        (lambda: nn.GroupNorm(2, 8), (16, 8, 16, 16)),
+    ],
+)
+def test_a_quiet_sample_keeps_its_precision(device, norm, shape):
+    x, norm = leaf(*shape, device=device), norm().to(device)
+    scale = torch.logspace(-1, 3, 16, device=device).view(-1, *[1] * (len(shape) - 1))
+    errors, report = compare(lambda: project(norm(x * scale)), [x, norm.weight])
+    assert errors[0] < 0.03
+    assert 0 < errors[1] < 0.3
+    assert report.ratio > 6
+
+
+@pytest.mark.parametrize("shape", [(4, 8, 1, 1), (8, 1, 1), (20,)])
+@pytest.mark.parametrize("multiply", [torch.mul, lambda a, b: b * a, Tensor.mul_])
+def test_what_a_gate_multiplies_is_approximate(device, shape, multiply):
+    x, gate = leaf(4, 8, 20, 20, device=device), leaf(*shape, device=device)
+    errors, report = compare(lambda: project(multiply(x + 1, gate + 1)), [x, gate])
+    assert errors[0] == 0 < errors[1] < 0.3
+    assert report.ratio > 7
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_stricter_reader_sets_the_threshold(order):
+    x, layer = leaf(256, 64), nn.Linear(64, 8)
+
+    def loss():
+        h = x * 5
+        return sum(project(reader(h)) for reader in [layer, F.gelu][::order])
+
+    errors, report = compare(loss, [x, layer.weight])
+    assert max(errors) < 0.06
+    assert report.bytes_before == x.nbytes
 
 
 def test_a_quiet_channel_keeps_its_precision():

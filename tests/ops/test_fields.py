@@ -61,8 +61,8 @@ def test_channel_thresholds(backend, dtype, shape):
     deviation = torch.rand(shape[1]) + 0.5
     x = (torch.randn(shape) * deviation[:, None] + 5).to(dtype)
     x[:, 0], x[:, 1] = 3, math.inf
-    thresholds = spread.channel_thresholds(x.to(backend), 0.5).cpu()
-    torch.testing.assert_close(thresholds, spread.reference(x, 0.5), rtol=1e-4, atol=0)
+    thresholds = spread.channel_thresholds(x.to(backend), 0.5, 0.7).cpu()
+    torch.testing.assert_close(thresholds, spread.reference(x, 0.5, 0.7), rtol=1e-4, atol=0)
     assert thresholds[0, :2].tolist() == [0, 0]
     if shape[0] * shape[2] > 256:
         torch.testing.assert_close(thresholds[0, 2:], deviation[2:] * 0.5, rtol=0.2, atol=0)

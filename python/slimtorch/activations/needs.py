@@ -15,9 +15,16 @@ class Exact:
 
 @dataclass(frozen=True)
 class Approximate:
-    """Its values, to within a share of each channel's spread."""
+    """Its values, to within the context's threshold times min(share * spread, limit).
+
+    The spread is that of a channel. A channel is an index of `channel_dim`, or with `rows`, each
+    block of the dimensions from `channel_dim` on.
+    """
 
     channel_dim: int
+    share: float = 1.0
+    limit: float = math.inf
+    rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A rule goes by the autograd node and the tensor's place in it, which holds throu
 reshapes and composite functions. docs/training.md lists the rules.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,9 +25,25 @@ from slimtorch.activations.needs import (
     Triple,
     WindowIndices,
 )
+from slimtorch.activations.stash import Slot
+from slimtorch.ops.grouping import MAX_GROUP
 
 Node = Any
 Rule = Callable[[Node], dict[str, Need]]
+
+
+_MIN_TERMS = 16
+
+
+def _saved(node: Node, place: str) -> Tensor:
+    """A tensor that the node has just saved."""
+    slot = _packed(node, place)
+    assert isinstance(slot, Slot)
+    return slot.tensor
+
+
+def _packed(node: Node, place: str) -> object:
+    return getattr(node, sys.intern(f"_raw_saved_{place}")).data
 
 
 def _always(**needs: Need) -> Rule:
@@ -46,6 +63,44 @@ def _convolution(node: Node) -> dict[str, Need]:
     return {"input": _MAP if trains_weight else SHAPE, "weight": WEIGHT}
 
 
+def _normalised(x: Tensor, first_dim: int, channel_dim: int) -> dict[str, Need]:
+    """For a norm that scales each sample or token by its own spread, over `first_dim` and on.
+
+    The error reaches all earlier layers, so it gets half the usual threshold.
+    """
+    rows = x.is_contiguous() and math.prod(x.shape[first_dim:]) >= MAX_GROUP
+    need = Approximate(first_dim if rows else channel_dim, share=0.5, rows=rows)
+    return {"input": need, "weight": WEIGHT, "result1": STATISTICS, "result2": STATISTICS}
+
+
+def _layer_norm(node: Node) -> dict[str, Need]:
+    return _normalised(_saved(node, "input"), -len(node._saved_normalized_shape), -1)
+
+
+def _group_norm(node: Node) -> dict[str, Need]:
+    return _normalised(_saved(node, "input"), 2, 1)
+
+
+def _smooth(node: Node) -> dict[str, Need]:
+    """For an activation function, whose slope bends over a fixed range whatever the spread."""
+    return {"self": Approximate(1 if _saved(node, "self").ndim > 3 else -1, limit=0.25)}
+
+
+def _scaling(node: Node) -> dict[str, Need]:
+    """For a gate or a scale, whose gradient sums over many values of what it multiplies."""
+    for place, (factor, output) in zip(("other", "self"), node.next_functions, strict=True):
+        if factor is not None:
+            x, shape = _saved(node, place), factor._input_metadata[output].shape
+            varying = [dim for dim in range(-len(shape), 0) if shape[dim] > 1]
+            if varying and math.prod(shape) * _MIN_TERMS <= x.numel() and _spans(x, shape):
+                return {place: Approximate(varying[-1], share=0.5)}
+    return {}
+
+
+def _spans(x: Tensor, shape: Sequence[int]) -> bool:
+    return bool(torch.broadcast_shapes(x.shape, shape) == x.shape)
+
+
 def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:
     d, h, w = (*[fill] * (3 - dims), *(list(values) * dims)[:dims])
     return d, h, w
@@ -53,7 +108,7 @@ def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:
 
 def _max_pool(dims: int, adaptive: bool = False) -> Rule:
     def rule(node: Node) -> dict[str, Need]:
-        size = _triple(node._raw_saved_self.data.tensor.shape[-dims:], dims, 1)
+        size = _triple(_saved(node, "self").shape[-dims:], dims, 1)
         window, stride, padding = size, (0, 0, 0), (0, 0, 0)
         if not adaptive:
             kernel = _triple(node._saved_kernel_size, dims, 1)
@@ -78,6 +133,11 @@ _RULES: dict[str, Rule] = {
     "MiopenBatchNormBackward0": _batch_norm,
     "BatchNormWithUpdateBackward0": _batch_norm,
     "BatchNormNoUpdateBackward0": _batch_norm,
+    "NativeLayerNormBackward0": _layer_norm,
+    "NativeGroupNormBackward0": _group_norm,
+    **dict.fromkeys(
+        ("GeluBackward0", "MishBackward0", "SiluBackward0", "HardswishBackward0"), _smooth
+    ),
     "HardtanhBackward0": lambda node: {"self": Between(node._saved_min_val, node._saved_max_val)},
     "LeakyReluBackward0": _always(self=Between(0)),
     "LeakyReluBackward1": _always(result=Between(0)),
@@ -96,6 +156,7 @@ _PROJECTIONS: dict[str, Rule] = {
 _RULES_BY_CALL: dict[object, dict[str, Rule]] = {
     F.linear: {**_PROJECTIONS, "BmmBackward0": _PROJECTIONS["MmBackward0"]},
     F.multi_head_attention_forward: _PROJECTIONS,
+    **{mul: {"MulBackward0": _scaling} for mul in (torch.mul, Tensor.mul, Tensor.mul_)},
 }
 
 # Calls that save a single tensor. These need no node, which torch hides when they work in place
@@ -131,7 +192,7 @@ def needs_in_call(
         nodes += [before for before, _ in node.next_functions]
         if rule := rules.get(type(node).__name__):
             for place, need in rule(node).items():
-                yield getattr(node, sys.intern(f"_raw_saved_{place}")).data, need
+                yield _packed(node, place), need
 
 
 def copied_input(func: object, argument: Tensor, saved: Tensor) -> bool:

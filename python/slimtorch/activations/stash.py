@@ -1,5 +1,7 @@
 """Holds a saved tensor once, in the smallest forms that serve all the ops that saved it."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
@@ -17,7 +19,7 @@ from slimtorch.activations.needs import (
     WindowIndices,
 )
 from slimtorch.ops import streams
-from slimtorch.ops.grouping import Grouping, is_dense, memory, runs
+from slimtorch.ops.grouping import Grouping, is_dense, memory, row_runs, runs
 from slimtorch.ops.method import DIFFERENCES, Method
 from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.spread import channel_thresholds
@@ -77,6 +79,7 @@ class Stash:
         self._forms: dict[Need, Mask | Indices] = {}
         self._packed: PackedTensor | None = None
         self._grouping: Grouping | None = None
+        self._tolerance = math.inf, math.inf  # the share and the limit of `_packed`
 
     def keep(self, x: Tensor, reason: str, nbytes: int) -> None:
         """From now on every reader gets `x` itself, which costs `nbytes`."""
@@ -111,21 +114,26 @@ class Stash:
             )
         self._post()
 
-    def add_approximate(self, x: Tensor, need: Approximate, scale: float, seed: int) -> bool:
+    def add_approximate(self, x: Tensor, need: Approximate, threshold: float, seed: int) -> bool:
         """Returns False if the tensor is packed already, along other channels."""
-        grouping = runs(x if self._dense else torch.empty_like(x, device="meta"), need.channel_dim)
-        if self._packed is None:
+        like = x if self._dense else torch.empty_like(x, device="meta")
+        grouping = row_runs(like, need.channel_dim) if need.rows else runs(like, need.channel_dim)
+        if self._packed is not None and grouping != self._grouping:
+            return False
+        tolerance = min(need.share, self._tolerance[0]), min(need.limit, self._tolerance[1])
+        if tolerance != self._tolerance:  # the first reader, or a stricter one
+            scale, limit = (threshold and threshold * factor for factor in tolerance)
             with streams.on(self._stream):
                 x = self._readable(x)
-                thresholds = channel_thresholds(memory(x, grouping.shape), scale)
+                thresholds = channel_thresholds(memory(x, grouping.shape), scale, limit)
                 self._packed = PackedTensor(
                     x, grouping, thresholds, grouping.shape[2], _METHOD, seed
                 )
-            self._grouping, self._tensor = grouping, None
+            self._grouping, self._tolerance, self._tensor = grouping, tolerance, None
             if self._forms:
                 self._forms.pop(RECTIFIED, None)
             self._post()
-        return grouping == self._grouping
+        return True
 
     def trim(self, wait: bool) -> bool:
         """As `PackedTensor.trim`."""

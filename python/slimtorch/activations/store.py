@@ -195,7 +195,7 @@ class Store:
             return Exact(f"dtype {x.dtype}")
         if isinstance(need, Approximate):
             channels = x.size(need.channel_dim)
-            if x.numel() < MIN_POSITIONS * channels:
+            if x.numel() < MIN_POSITIONS * channels and not need.rows:
                 return SMALL
             if channels <= _IMAGE_CHANNELS and not slot.has_history:
                 return Exact("the network's input")

@@ -78,6 +78,12 @@ def runs(x: Tensor, channel_dim: int | None) -> Grouping:
     return Grouping((positions // (inner or 1), channels, inner), (min(positions or 1, MAX_GROUP),))
 
 
+def row_runs(x: Tensor, first_dim: int) -> Grouping:
+    """Runs in the contiguous `x`, a channel being a block of the dimensions from `first_dim` on."""
+    length = math.prod(x.shape[first_dim:])
+    return Grouping((1, x.numel() // length, length), (min(length, MAX_GROUP),))
+
+
 def window_of(x: Tensor, group: int | Sequence[int]) -> list[int]:
     """The extent of the window `group` in every dimension of `x`."""
     given = list(group) if isinstance(group, Sequence) else [group]

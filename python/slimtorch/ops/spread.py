@@ -8,23 +8,23 @@ from slimtorch.ops.library import define
 SAMPLES = 256
 
 
-def reference(x: Tensor, scale: float) -> Tensor:
+def reference(x: Tensor, scale: float, limit: float) -> Tensor:
     """x: (outer, channels, inner). Returns (2, channels), as the codec takes its thresholds.
 
-    The first row is `scale` times the standard deviation of a fixed sample of each channel, or 0
-    where that is not finite. The second, for the partial form, is 0.
+    The first row is `scale` times the standard deviation of a fixed sample of each channel, up to
+    `limit`, or 0 where that is not finite. The second, for the partial form, is 0.
     """
     positions = x.size(0) * x.size(2)
     places = torch.arange(min(positions, SAMPLES), device=x.device)
     if positions > SAMPLES:
         places = (places << 16 | places * 40503 & 0xFFFF) * positions >> 24
     sample = x[places // x.size(2), :, places % x.size(2)].float()
-    thresholds = (sample.std(0, correction=0) * scale).nan_to_num(0, 0)
+    thresholds = (sample.std(0, correction=0) * scale).nan_to_num(0, 0).clamp(max=limit)
     return torch.stack([thresholds, torch.zeros_like(thresholds)])
 
 
 channel_thresholds = define(
-    "channel_thresholds(Tensor x, float scale) -> Tensor",
+    "channel_thresholds(Tensor x, float scale, float limit) -> Tensor",
     reference,
-    lambda x, scale: x.new_empty(2, x.size(1), dtype=torch.float32),
+    lambda x, scale, limit: x.new_empty(2, x.size(1), dtype=torch.float32),
 )
