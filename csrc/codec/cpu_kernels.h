@@ -18,20 +18,30 @@ class Writer {
   }
 
   SLIM_LANE void merge(U word, U bits) {
-    uint32_t index[kLanes], value[kLanes];
-    store(index, word);
-    store(value, bits);
-    asm("" : "+m"(index), "+m"(value));  // scalar loads beat extraction from a vector
-    uint32_t* record = record_;
-    SLIM_UNROLL
-    for (int l = 0; l < kLanes; ++l) record[index[l]] |= value[l];
+    store(indices_ + pending_, word);
+    store(values_ + pending_, bits);
+    pending_ += kLanes;
+  }
+
+  // Scalar stores to unknown places would hold up the vector loads around them, so they come last.
+  SLIM_LANE void close() {
+    uint32_t* __restrict record = record_;
+    for (int64_t first = 0, count = pending_; first < count; first += kLanes) {
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l) record[indices_[first + l]] |= values_[first + l];
+    }
+    pending_ = 0;
   }
 
   const uint32_t* record() const { return record_; }
   const uint32_t* end() const { return end_; }
 
  private:
+  static constexpr int kMostFields = kTileGroups * (kMaxGroup + 16);
+
   uint32_t *record_, *end_;
+  int64_t pending_ = 0;
+  alignas(64) uint32_t indices_[kMostFields], values_[kMostFields];
 };
 
 template <class T>
@@ -40,9 +50,9 @@ int64_t encode_tiles(const EncodeArgs& args, int64_t begin, int64_t end) {
   const auto* x = static_cast<const typename T::Bits*>(args.x);
   Writer writer(args.data);
   Lookahead lookahead(codec.geometry, x);
-  Tile tiles[kParts];
+  Tile<typename T::Bits> tiles[kParts];
   Lane lanes[kParts];
-  for (Tile& tile : tiles) tile.lookahead = &lookahead;
+  for (auto& tile : tiles) tile.lookahead = &lookahead;
   for (int64_t index = begin; index < end; ++index) {
     lookahead.aim(index);
     for (int p = 0; p < kParts; ++p) {
@@ -52,6 +62,7 @@ int64_t encode_tiles(const EncodeArgs& args, int64_t begin, int64_t end) {
       lanes[p] = placement.describe(codec);
     }
     args.table[index] = encode_tile<T>(codec, index, tiles, lanes, writer);
+    writer.close();
     args.table[index].start = writer.record() - args.data;
   }
   return writer.end() - args.data;
@@ -62,18 +73,19 @@ void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
   const DecodeArgs args = shared;
   const Geometry& geometry = args.codec.geometry;
   auto* out = static_cast<typename T::Bits*>(args.out);
-  Tile tiles[kParts] = {};
+  Tile<typename T::Bits> tiles[kParts] = {};
   Lane lanes[kParts];
   Placement placements[kParts];
   const auto* gradient = static_cast<const typename T::Bits*>(args.gradient);
   Lookahead lookahead(geometry, gradient,
                       streams(geometry, out) ? nullptr : static_cast<decltype(gradient)>(out));
-  for (Tile& tile : tiles) tile.lookahead = &lookahead;
+  for (auto& tile : tiles) tile.lookahead = &lookahead;
   for (int64_t index = begin; index < end; ++index) {
     lookahead.aim(index);
     for (int p = 0; p < kParts; ++p) {
       placements[p].locate(geometry, index * kTileGroups + p * kLanes);
       lanes[p] = placements[p].describe(args.codec);
+      placements[p].aim(geometry, tiles[p], out);
       if (kGate) placements[p].read(geometry, gradient, tiles[p]);
     }
     const TileEntry entry = args.table[index];
@@ -88,7 +100,7 @@ void summarise_tiles(const StatsArgs& args, int64_t begin, int64_t end) {
   using Bits = typename T::Bits;
   const Geometry geometry = args.geometry;
   Lookahead lookahead(geometry, static_cast<const Bits*>(args.x));
-  Tile tile;
+  Tile<Bits> tile;
   tile.lookahead = &lookahead;
   for (int64_t index = begin * kTileGroups; index < lesser(end * kTileGroups, geometry.groups);
        index += kLanes) {

@@ -13,24 +13,52 @@ SLIM_LANE bool streams(const Geometry& geometry, const Bits* out) {
          reinterpret_cast<uintptr_t>(out) % 64 == 0;
 }
 
-// Row i holds value i of each lane's group.
+// Row i holds value i of each lane's group. Where a row is one vector in the tensor, it moves
+// straight from and to there, so that the wait for memory overlaps the arithmetic.
+template <class Bits>
 struct Tile {
   static constexpr int kBlockLines = Lookahead::kLines / kParts / (kMaxGroup / kBlock);
 
-  U rows[kMaxGroup];
+  mutable U rows[kMaxGroup];
+  mutable const Bits* source;  // until the last block has been got
+  Bits* target;
+  int64_t stride;
+  bool streams;
   Lookahead* lookahead;
 
-  SLIM_LANE U get(int i) const { return rows[i]; }
-  SLIM_LANE void set(int i, U bits) { rows[i] = bits; }
+  SLIM_LANE U get(int i) const { return source ? load(source + i * stride) : rows[i]; }
+  SLIM_LANE void set(int i, U bits) {
+    if (!target)
+      rows[i] = bits;
+    else
+      streams ? stream(target + i * stride, bits) : store(target + i * stride, bits);
+  }
   SLIM_LANE void get(int first, U (&bits)[kBlock]) const {
     lookahead->fetch<kBlockLines / 2>();  // the encoder gets each block twice
-    SLIM_UNROLL
-    for (int k = 0; k < kBlock; ++k) bits[k] = rows[first + k];
+    if (const Bits* p = source) {
+      const int64_t step = stride;
+      SLIM_UNROLL
+      for (int k = 0; k < kBlock; ++k) rows[first + k] = bits[k] = load(p + (first + k) * step);
+      if (first + kBlock == kMaxGroup) source = nullptr;
+    } else {
+      SLIM_UNROLL
+      for (int k = 0; k < kBlock; ++k) bits[k] = rows[first + k];
+    }
   }
   SLIM_LANE void set(int first, const U (&bits)[kBlock]) {
     lookahead->fetch<kBlockLines>();
-    SLIM_UNROLL
-    for (int k = 0; k < kBlock; ++k) rows[first + k] = bits[k];
+    Bits* const p = target;
+    const int64_t step = stride;
+    if (p && streams) {
+      SLIM_UNROLL
+      for (int k = 0; k < kBlock; ++k) stream(p + (first + k) * step, bits[k]);
+    } else if (p) {
+      SLIM_UNROLL
+      for (int k = 0; k < kBlock; ++k) store(p + (first + k) * step, bits[k]);
+    } else {
+      SLIM_UNROLL
+      for (int k = 0; k < kBlock; ++k) rows[first + k] = bits[k];
+    }
   }
 };
 
@@ -81,15 +109,15 @@ class Placement {
 
   // Fills the tile, with zeros past each group's end.
   template <class Bits>
-  SLIM_LANE void read(const Geometry& geometry, const Bits* x, Tile& tile) const {
+  SLIM_LANE void read(const Geometry& geometry, const Bits* x, Tile<Bits>& tile) const {
+    tile.source = is_direct(geometry) ? x + span_[0].group.origin : nullptr;
+    tile.stride = geometry.cell;
+    if (tile.source) return;
     if (geometry.in_pairs()) return read_interleaved(geometry, x, tile);
     if (geometry.along()) return read_along(geometry, x, tile);
     const Group& group = span_[0].group;
     int filled = 0;
-    if (is_whole() && group.in_one_row()) {
-      const Bits* p = x + group.origin;
-      for (; filled < group.count; ++filled, p += geometry.cell) tile.rows[filled] = load(p);
-    } else if (is_whole()) {
+    if (is_whole()) {
       for (; filled < group.count; ++filled)
         tile.rows[filled] = load(x + geometry.at(group, filled));
     }
@@ -102,22 +130,19 @@ class Placement {
     }
   }
 
+  // Call before the tile is set, and `write` after.
   template <class Bits>
-  SLIM_LANE void write(const Geometry& geometry, const Tile& tile, Bits* out) const {
+  SLIM_LANE void aim(const Geometry& geometry, Tile<Bits>& tile, Bits* out) const {
+    tile.target = is_direct(geometry) ? out + span_[0].group.origin : nullptr;
+    tile.stride = geometry.cell;
+    tile.streams = streams(geometry, out);
+  }
+
+  template <class Bits>
+  SLIM_LANE void write(const Geometry& geometry, const Tile<Bits>& tile, Bits* out) const {
+    if (tile.target) return;
     if (geometry.in_pairs()) return write_interleaved(geometry, tile, out);
     if (geometry.along()) return write_along(geometry, tile, out);
-    const Group& group = span_[0].group;
-    if (is_whole() && group.in_one_row()) {
-      Bits* p = out + group.origin;
-      const int64_t cell = geometry.cell;
-      const int count = group.count;
-      if (streams(geometry, out)) {
-        for (int i = 0; i < count; ++i, p += cell) stream(p, tile.rows[i]);
-      } else {
-        for (int i = 0; i < count; ++i, p += cell) store(p, tile.rows[i]);
-      }
-      return;
-    }
     for (const Span& span : *this) {
       for (int i = 0; i < span.group.count; ++i)
         write_piece(out + geometry.at(span.group, i), tile.rows[i], span.lane, span.lanes);
@@ -135,6 +160,11 @@ class Placement {
 
  private:
   SLIM_LANE bool is_whole() const { return spans_ == 1 && span_[0].lanes == kLanes; }
+
+  SLIM_LANE bool is_direct(const Geometry& geometry) const {
+    return !geometry.along() && is_whole() && span_[0].group.count == kMaxGroup &&
+           span_[0].group.in_one_row();
+  }
 
   template <class Bits>
   static SLIM_LANE void read_piece(U& x, const Bits* p, int first, int count) {
@@ -174,7 +204,7 @@ class Placement {
   }
 
   template <class Bits>
-  SLIM_LANE void read_along(const Geometry& geometry, const Bits* x, Tile& tile) const {
+  SLIM_LANE void read_along(const Geometry& geometry, const Bits* x, Tile<Bits>& tile) const {
     const int64_t stride = geometry.neighbour_stride();
     for (int block = 0; block < ceil_div(geometry.size, kBlock) * kBlock; block += kLanes) {
       U square[kLanes];
@@ -209,7 +239,7 @@ class Placement {
   }
 
   template <class Bits>
-  SLIM_LANE void write_along(const Geometry& geometry, const Tile& tile, Bits* out) const {
+  SLIM_LANE void write_along(const Geometry& geometry, const Tile<Bits>& tile, Bits* out) const {
     const int64_t stride = geometry.neighbour_stride();
     for (int block = 0; block < geometry.size; block += kLanes) {
       U square[kLanes];
@@ -254,7 +284,7 @@ class Placement {
   }
 
   template <class Bits>
-  SLIM_LANE void read_interleaved(const Geometry& geometry, const Bits* x, Tile& tile) const {
+  SLIM_LANE void read_interleaved(const Geometry& geometry, const Bits* x, Tile<Bits>& tile) const {
     for (int i = 0; i < ceil_div(geometry.size, kBlock) * kBlock; i += 2) {
       U halves[2] = {splat(0u), splat(0u)};
       for (const Span& span : *this) {
@@ -269,7 +299,8 @@ class Placement {
   }
 
   template <class Bits>
-  SLIM_LANE void write_interleaved(const Geometry& geometry, const Tile& tile, Bits* out) const {
+  SLIM_LANE void write_interleaved(const Geometry& geometry, const Tile<Bits>& tile,
+                                   Bits* out) const {
     for (int i = 0; i < geometry.size; i += 2) {
       U halves[2];
       interleave(tile.rows[i], tile.rows[i + 1], halves);
