@@ -1,6 +1,7 @@
 """The arguments, the timer and the result rows that all benchmarks share."""
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -27,17 +28,22 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def time_each(
     runs: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
 ) -> dict[str, float]:
-    """Median milliseconds a call, after a warm-up. The runs take turns, so that drift hits all."""
+    """Median milliseconds a call.
+
+    The runs take turns, so that drift hits all. Each turn starts with an untimed call, so that no
+    run inherits the caches and the heap of another.
+    """
 
     def repeat(run: Callable[[], object]) -> None:
         for _ in range(calls):
             run()
 
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, run in runs.items():
-            samples[name].append(seconds(lambda run=run: repeat(run), device) / calls * 1e3)  # type: ignore[misc]
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+            run()
+            samples[name].append(seconds(functools.partial(repeat, run), device) / calls * 1e3)
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def _device_name(device: torch.device) -> str:

@@ -7,6 +7,7 @@ new process whose malloc returns freed blocks at once. Gradient errors are over 
 import argparse
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import re
@@ -110,7 +111,7 @@ def main() -> None:
     }
     if not all(error.median < 1 for draws in errors.values() for error in draws):
         raise SystemExit(f"wrong gradients: {errors}")
-    runs = {method: lambda method=method: trainer.step(method) for method in methods}
+    runs = {method: functools.partial(trainer.step, method) for method in methods}
     times = harness.time_each(runs, args.device, args.rounds)
     memories = {method: memory(trainer, method) for method in methods}
     for method in methods:

@@ -6,11 +6,14 @@
 
 namespace slimtorch::SLIM_TARGET {
 
-// Rows a multiple of 2 KB apart evict each other from the cache, so whole lines bypass it.
+// Whole lines bypass the cache where they would not stay in it: in a large tensor, or in rows a
+// multiple of 2 KB apart, which evict each other.
 template <class Bits>
 SLIM_LANE bool streams(const Geometry& geometry, const Bits* out) {
-  return kLanes * sizeof(Bits) == 64 && geometry.cell * sizeof(Bits) % 2048 == 0 &&
-         reinterpret_cast<uintptr_t>(out) % 64 == 0;
+  const uint64_t row_bytes = geometry.cell * sizeof(Bits);
+  return kLanes * sizeof(Bits) == 64 && (reinterpret_cast<uintptr_t>(out) | row_bytes) % 64 == 0 &&
+         geometry.size == kMaxGroup &&
+         (row_bytes % 2048 == 0 || geometry.groups * kMaxGroup * sizeof(Bits) >= 16 << 20);
 }
 
 // Row i holds value i of each lane's group. Where a row is one vector in the tensor, it moves
