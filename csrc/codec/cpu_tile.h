@@ -12,7 +12,7 @@ template <class Bits>
 SLIM_LANE bool streams(const Geometry& geometry, const Bits* out) {
   const uint64_t row_bytes = geometry.cell * sizeof(Bits);
   return kLanes * sizeof(Bits) == 64 && (reinterpret_cast<uintptr_t>(out) | row_bytes) % 64 == 0 &&
-         geometry.size == kMaxGroup &&
+         geometry.in_full_rows() &&
          (row_bytes % 2048 == 0 || geometry.groups * kMaxGroup * sizeof(Bits) >= 16 << 20);
 }
 
@@ -92,8 +92,9 @@ class Placement {
     for (Span span : *this) {
       const Division place = codec.channel_stride.divide(span.group.origin + span.group.phase);
       const int64_t channel = codec.channels.divide(place.quotient).remainder;
-      if (place.remainder + (span.lanes - 1) * stride <
-          codec.channel_stride.value) {  // one channel
+      const bool one_channel =
+          place.remainder + (span.lanes - 1) * stride < codec.channel_stride.value;
+      if (one_channel) {
         lane.threshold = span.mask() ? splat(first[channel]) : lane.threshold;
         lane.partial_threshold = span.mask() ? splat(second[channel]) : lane.partial_threshold;
       } else if (span.lanes == kLanes && stride == codec.channel_stride.value &&
@@ -165,8 +166,8 @@ class Placement {
   SLIM_LANE bool is_whole() const { return spans_ == 1 && span_[0].lanes == kLanes; }
 
   SLIM_LANE bool is_direct(const Geometry& geometry) const {
-    return !geometry.along() && is_whole() && span_[0].group.count == kMaxGroup &&
-           span_[0].group.in_one_row();
+    return !geometry.along() && geometry.in_full_rows() && is_whole() &&
+           span_[0].group.count == kMaxGroup;
   }
 
   template <class Bits>
@@ -185,8 +186,7 @@ class Placement {
     return lesser((group.row.quotient(cell) + 1) * group.row.value() - cell, limit - i);
   }
 
-  // Calls piece(lane, offset, first, count) for the memory that holds values [block, block +
-  // kLanes).
+  // Calls piece(lane, offset, first, count) for the memory of the kLanes values from `block` on.
   template <class Visit>
   SLIM_LANE void visit_block(const Geometry& geometry, int block, const Visit& piece) const {
     const int64_t stride = geometry.neighbour_stride();

@@ -90,6 +90,9 @@ class Geometry {
   // Whether the contiguous direction divides into aligned pieces of `values`, a power of two.
   SLIM_INLINE bool divides_into(int values) const { return (granule_ & (values - 1)) == 0; }
 
+  // Whether a whole group is one row of 64 cells.
+  SLIM_INLINE bool in_full_rows() const { return !is_runs_ && window_[2] == kMaxGroup; }
+
   // Whether every group's rows are two adjacent values, with the next group's right behind them.
   SLIM_INLINE bool in_pairs() const {
     return !is_runs_ && along() && window_[2] == 2 && divides_into(2);

@@ -140,6 +140,18 @@ def test_what_a_gate_multiplies_is_approximate(device, shape, multiply):
     assert report.ratio > 7
 
 
+def test_masked_scores_do_not_swamp_the_gradient_of_their_scale():
+    scores, scale = leaf(4, 4, 32, 32), nn.Parameter(torch.ones(4, 1, 1))
+    future = torch.ones(32, 32).triu(1).bool()
+
+    def loss():
+        weights = ((scores * 2).masked_fill(future, -1e9) * scale).softmax(-1)
+        return weights.square().sum()
+
+    with pytest.warns(match="stay exact"):
+        assert compare(loss, [scale])[0][0] < 0.1
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_stricter_reader_sets_the_threshold(order):
     x, layer = leaf(256, 64), nn.Linear(64, 8)

@@ -31,7 +31,6 @@ from slimtorch.ops.grouping import MAX_GROUP
 Node = Any
 Rule = Callable[[Node], dict[str, Need]]
 
-
 _MIN_TERMS = 16
 
 
@@ -87,18 +86,19 @@ def _smooth(node: Node) -> dict[str, Need]:
 
 
 def _scaling(node: Node) -> dict[str, Need]:
-    """For a gate or a scale, whose gradient sums over many values of what it multiplies."""
+    """For a gate or a scale, whose gradient sums over many values of what it multiplies.
+
+    The limit is for masked scores, whose fill value has no gradient but would swell the spread.
+    """
     for place, (factor, output) in zip(("other", "self"), node.next_functions, strict=True):
-        if factor is not None:
-            x, shape = _saved(node, place), factor._input_metadata[output].shape
-            varying = [dim for dim in range(-len(shape), 0) if shape[dim] > 1]
-            if varying and math.prod(shape) * _MIN_TERMS <= x.numel() and _spans(x, shape):
-                return {place: Approximate(varying[-1], share=0.5)}
+        if factor is None:
+            continue
+        x, shape = _saved(node, place), factor._input_metadata[output].shape
+        varying = [dim for dim in range(-len(shape), 0) if shape[dim] > 1]
+        broadcast = len(shape) <= x.ndim and all(shape[dim] == x.size(dim) for dim in varying)
+        if varying and broadcast and math.prod(shape) * _MIN_TERMS <= x.numel():
+            return {place: Approximate(varying[-1], share=0.5, limit=1)}
     return {}
-
-
-def _spans(x: Tensor, shape: Sequence[int]) -> bool:
-    return bool(torch.broadcast_shapes(x.shape, shape) == x.shape)
 
 
 def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:

@@ -49,6 +49,34 @@ def _region(x: Tensor) -> Hashable:
     return x.storage_offset(), extent, x.dtype, x._version
 
 
+def _feasible(slot: Slot, need: Need) -> Need:
+    """The need as it will be met."""
+    x = slot.tensor
+    if x.dtype == torch.bool and need is not EXCLUDED:
+        need = TWO_VALUED
+    if isinstance(need, Exact):
+        return need
+    if x._version != slot.version:
+        return Exact("changed in place")
+    if x.numel() < MIN_VALUES:
+        return SMALL
+    if not is_dense(x) and _overlaps(x):
+        return Exact("an expanded tensor")
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return Exact("CUDA graph capture")
+    if isinstance(need, WindowIndices):
+        return need if Indices.suits(x, need) else Exact("indices in an unusual layout")
+    if x.dtype not in (*FLOAT_DTYPES, torch.bool) and not isinstance(need, Shape):
+        return Exact(f"dtype {x.dtype}")
+    if isinstance(need, Approximate):
+        channels = x.size(need.channel_dim)
+        if x.numel() < MIN_POSITIONS * channels and not need.rows:
+            return SMALL
+        if channels <= _IMAGE_CHANNELS and not slot.has_history:
+            return Exact("the network's input")
+    return need
+
+
 class _Storage:
     """What is known of a storage that was made inside the context."""
 
@@ -58,10 +86,7 @@ class _Storage:
         self.from_weights = from_weights
         self.counted = False
         self.pinned = False  # all of it is held for an exact reader
-        self.stashes: dict[Hashable, weakref.ref[Stash]] = {}
-
-    def find(self, key: Hashable) -> Stash | None:
-        return self.stashes[key]() if key in self.stashes else None
+        self.stashes: weakref.WeakValueDictionary[Hashable, Stash] = weakref.WeakValueDictionary()
 
 
 class Store:
@@ -102,11 +127,9 @@ class Store:
             return
         nbytes = storage.nbytes()
         before, known.counted = 0 if known.counted else nbytes, True
-        need = (
-            WEIGHT
-            if known.from_weights and isinstance(need, Approximate)
-            else self._feasible(slot, need)
-        )
+        if known.from_weights and isinstance(need, Approximate):
+            need = WEIGHT
+        need = _feasible(slot, need)
         if isinstance(need, Exact):
             self._pin(known, x, need.reason, layer, before, nbytes)
             return
@@ -115,10 +138,9 @@ class Store:
         if source is not None and isinstance(need, Approximate):
             home = self._known(source.untyped_storage()) or known
             key = (_region(source), source.shape, source.stride(), x.shape, x.stride(), x.dtype)
-        stash = home.find(key)
+        stash = home.stashes.get(key)
         if stash is None:
-            stash = Stash(x, self._ledger.entry(layer))
-            home.stashes[key] = weakref.ref(stash)
+            stash = home.stashes[key] = Stash(x, self._ledger.entry(layer))
         stash.entry.add_before(before)
         if stash.exact or self._add(stash, x, need):
             # Plain training holds x until backward, which hides a stream that is still reading it.
@@ -133,7 +155,7 @@ class Store:
     ) -> None:
         """An exact reader holds all of a storage, so any other form of its tensor is waste."""
         known.pinned = True
-        stash = known.find(_region(x)) if known.stashes else None
+        stash = known.stashes.get(_region(x)) if known.stashes else None
         if stash is None or stash.exact:
             self._ledger.add_exact(layer, reason, before, nbytes)
         else:
@@ -173,30 +195,3 @@ class Store:
             self._untrimmed.popleft()
             self._scratch -= nbytes
         self._ledger.collect(wait=False)
-
-    def _feasible(self, slot: Slot, need: Need) -> Need:
-        """The need as it will be met."""
-        x = slot.tensor
-        if x.dtype == torch.bool and need is not EXCLUDED:
-            need = TWO_VALUED
-        if isinstance(need, Exact):
-            return need
-        if x._version != slot.version:
-            return Exact("changed in place")
-        if x.numel() < MIN_VALUES:
-            return SMALL
-        if not is_dense(x) and _overlaps(x):
-            return Exact("an expanded tensor")
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            return Exact("CUDA graph capture")
-        if isinstance(need, WindowIndices):
-            return need if Indices.suits(x, need) else Exact("indices in an unusual layout")
-        if x.dtype not in (*FLOAT_DTYPES, torch.bool) and not isinstance(need, Shape):
-            return Exact(f"dtype {x.dtype}")
-        if isinstance(need, Approximate):
-            channels = x.size(need.channel_dim)
-            if x.numel() < MIN_POSITIONS * channels and not need.rows:
-                return SMALL
-            if channels <= _IMAGE_CHANNELS and not slot.has_history:
-                return Exact("the network's input")
-        return need

@@ -35,6 +35,13 @@ def _tensors(values: Iterable[object]) -> list[Tensor]:
     return found
 
 
+def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    is_relu = policy.SOLE_NEED.get(func) is RECTIFIED
+    if is_relu and args and _has_plain_memory(args[0]) and relu.suits(args[0]):
+        return relu.MaskedRelu.apply(args[0], lambda: func(*args, **kwargs))
+    return func(*args, **kwargs)
+
+
 class Watcher(TorchFunctionMode):
     def __init__(self, store: Store, exclude: tuple[Selector, ...]) -> None:
         super().__init__()
@@ -88,15 +95,7 @@ class Watcher(TorchFunctionMode):
         slots: list[Slot] = []
         self._slots = slots
         try:
-            if (
-                policy.SOLE_NEED.get(func) is RECTIFIED
-                and args
-                and _has_plain_memory(args[0])
-                and relu.suits(args[0])
-            ):
-                result = relu.MaskedRelu.apply(args[0], lambda: func(*args, **kwargs))
-            else:
-                result = func(*args, **kwargs)
+            result = _call(func, args, kwargs)
         finally:
             self._slots = None
         outputs = _tensors((result,))
@@ -123,13 +122,11 @@ class Watcher(TorchFunctionMode):
         self, func: object, slots: list[Slot], first: object, outputs: list[Tensor], first_node: int
     ) -> None:
         sole = policy.SOLE_NEED.get(func) if len(slots) == 1 else None
-        needs: dict[int, Need] = {id(slots[0]): sole} if sole else {}
-        if not sole:
-            needs = {id(s): need for s, need in policy.needs_in_call(func, outputs, first_node)}
+        verdicts = [(slots[0], sole)] if sole else policy.needs_in_call(func, outputs, first_node)
+        needs = {id(slot): need for slot, need in verdicts}
+        name = getattr(func, "__name__", str(func)).replace("__", "")
         for slot in slots:
-            need = needs.get(id(slot)) or Exact(
-                f"read by {getattr(func, '__name__', func)}".replace("__", "")
-            )
+            need = needs.get(id(slot)) or Exact(f"read by {name}")
             source = first if isinstance(need, Approximate) and _has_plain_memory(first) else None
             copied = source is not None and policy.copied_input(func, source, slot.tensor)
             self._save(slot, need, source if copied else None)

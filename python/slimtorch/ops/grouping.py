@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -87,7 +88,7 @@ def row_runs(x: Tensor, first_dim: int) -> Grouping:
 def window_of(x: Tensor, group: int | Sequence[int]) -> list[int]:
     """The extent of the window `group` in every dimension of `x`."""
     given = list(group) if isinstance(group, Sequence) else [group]
-    if not given or not all(type(k) is int and k > 0 for k in given):
+    if not given or not all(isinstance(k, numbers.Integral) and int(k) > 0 for k in given):
         raise ValueError(f"group must be a positive int or a tuple of them, got {group!r}")
     if len(given) > max(x.ndim, 1):
         raise ValueError(f"group {group!r} has more dimensions than x, of shape {tuple(x.shape)}")
@@ -97,7 +98,7 @@ def window_of(x: Tensor, group: int | Sequence[int]) -> list[int]:
             f"got {group!r}"
         )
     window = ([1] * x.ndim + given)[len(given) :]
-    return [min(k, max(n, 1)) for k, n in zip(window, x.shape, strict=True)]
+    return [min(int(k), max(n, 1)) for k, n in zip(window, x.shape, strict=True)]
 
 
 def windows(x: Tensor, window: Sequence[int]) -> tuple[Tensor, Grouping]:
