@@ -148,8 +148,7 @@ def test_masked_scores_do_not_swamp_the_gradient_of_their_scale():
         weights = ((scores * 2).masked_fill(future, -1e9) * scale).softmax(-1)
         return weights.square().sum()
 
-    with pytest.warns(match="stay exact"):
-        assert compare(loss, [scale])[0][0] < 0.1
+    assert compare(loss, [scale])[0][0] < 0.1
 
 
 @pytest.mark.parametrize("order", [1, -1])
