@@ -125,8 +125,7 @@ class Placement {
       for (; filled < group.count; ++filled)
         tile.rows[filled] = load(x + geometry.at(group, filled));
     }
-    for (; filled < ceil_div(geometry.size, kBlock) * kBlock; ++filled)
-      tile.rows[filled] = splat(0u);
+    for (; filled < padded(geometry.size); ++filled) tile.rows[filled] = splat(0u);
     if (is_whole()) return;
     for (const Span& span : *this) {
       for (int i = 0; i < span.group.count; ++i)
@@ -209,7 +208,7 @@ class Placement {
   template <class Bits>
   SLIM_LANE void read_along(const Geometry& geometry, const Bits* x, Tile<Bits>& tile) const {
     const int64_t stride = geometry.neighbour_stride();
-    for (int block = 0; block < ceil_div(geometry.size, kBlock) * kBlock; block += kLanes) {
+    for (int block = 0; block < padded(geometry.size); block += kLanes) {
       U square[kLanes];
       U* rows = tile.rows + block;
       if (is_square(block)) {
@@ -288,7 +287,7 @@ class Placement {
 
   template <class Bits>
   SLIM_LANE void read_interleaved(const Geometry& geometry, const Bits* x, Tile<Bits>& tile) const {
-    for (int i = 0; i < ceil_div(geometry.size, kBlock) * kBlock; i += 2) {
+    for (int i = 0; i < padded(geometry.size); i += 2) {
       U halves[2] = {splat(0u), splat(0u)};
       for (const Span& span : *this) {
         if (i >= span.group.count) continue;

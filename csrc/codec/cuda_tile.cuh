@@ -73,7 +73,6 @@ class Tile {
   static constexpr int kStep = kAlong ? 1 : kTileGroups, kOwnPiece = kAlong ? kWidest : 1;
   using OwnPiece = Piece<Bits, kOwnPiece>;
 
-  static SLIM_INLINE int padded(int size) { return (size + kBlock - 1) & -kBlock; }
   static SLIM_INLINE int pitch(int size) { return kAlong ? padded(size) | kWidest : padded(size); }
 
   SLIM_LANE Bits* cell(int group, int i) const {

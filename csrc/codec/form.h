@@ -17,6 +17,13 @@ constexpr uint32_t kHeadBits = 16, kLongKind = 6, kExactKind = 7, kMaskedBit = 8
 constexpr float kBaseUnit = 0.25f, kStepUnit = 255.0f / 2048;  // as shares of the threshold
 constexpr int kBlock = 8;  // values that a lane takes from its tile at a time
 
+// The values that a tile holds for a group of `size`: whole blocks.
+SLIM_INLINE constexpr int padded(int size) { return (size + kBlock - 1) & -kBlock; }
+
+// Every bit of a T but its sign.
+template <class T>
+constexpr uint32_t kMagnitude = ~0u >> (33 - T::kBits);
+
 // One bit for each of a group's values.
 struct Presence {
   U low, high;
@@ -82,7 +89,7 @@ struct Stats {
 template <class T, bool kSkipZeros, class Tile>
 SLIM_LANE Stats gather_stats(const Tile& tile, int size, const Lane& lane) {
   // At threshold 0 a negative zero counts as non-zero, so that its sign survives.
-  const U significant = lane.threshold > 0.0f ? splat(~0u >> (33 - T::kBits)) : splat(~0u);
+  const U significant = lane.threshold > 0.0f ? splat(kMagnitude<T>) : splat(~0u);
   Stats stats = Stats::empty();
   for (int first = 0; first < size; first += kBlock) {
     U bits[kBlock], present = splat(0u);

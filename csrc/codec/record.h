@@ -198,7 +198,7 @@ SLIM_LANE TileEntry encode_tile(const Codec& codec, int64_t index, const Tile* t
       plan.grid.width = width;
       if (any(width > 4u))
         put_codes<T, 4, false>(tiles[p], size, plan, dither, body);
-      else if (any(masked | (lanes[p].count != uint32_t(ceil_div(size, kBlock) * kBlock))))
+      else if (any(masked | (lanes[p].count != uint32_t(padded(size)))))
         put_codes<T, 8, false>(tiles[p], size, plan, dither, body);
       else
         put_codes<T, 8, true>(tiles[p], size, plan, dither, body);
@@ -274,7 +274,7 @@ struct Gate {
   Tile& tile;
 
   static SLIM_LANE U pass(U gradient, U bits) {
-    return overlap(bits, splat(~0u >> (33 - T::kBits))) ? gradient : splat(0u);
+    return overlap(bits, splat(kMagnitude<T>)) ? gradient : splat(0u);
   }
   SLIM_LANE void set(int i, U bits) { tile.set(i, pass(tile.get(i), bits)); }
   SLIM_LANE void set(int first, const U (&bits)[kBlock]) {
@@ -364,7 +364,7 @@ SLIM_LANE void summarise(const Tile& tile, int size, U count, U (&out)[3]) {
       has_nan |= x != x;
     }
   }
-  const U nan = splat(~0u >> (33 - T::kBits));
+  const U nan = splat(kMagnitude<T>);
   out[0] = has_nan ? nan : narrow(T{}, stats.low);
   out[1] = has_nan ? nan : narrow(T{}, stats.high);
   out[2] = mean != mean ? nan : narrow(T{}, mean);

@@ -23,7 +23,7 @@ SLIM_LANE F splat(float x) { return x; }
 SLIM_LANE F as_float(U x) { return __uint_as_float(x); }
 SLIM_LANE U as_uint(F x) { return __float_as_uint(x); }
 SLIM_LANE F to_float(U x) { return static_cast<int32_t>(x); }
-// A denormal's bits are its whole number of 2^-149, and this is 8 times as fast as a conversion.
+// A denormal's bits are its whole number of 2^-149, which spares the slower conversion unit.
 SLIM_LANE U whole(F x, uint32_t less = 0) {
   return as_uint(__fmaf_rz(x, 0x1p-149f, less * -0x1p-149f));
 }

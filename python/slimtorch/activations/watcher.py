@@ -124,7 +124,7 @@ class Watcher(TorchFunctionMode):
         sole = policy.SOLE_NEED.get(func) if len(slots) == 1 else None
         verdicts = [(slots[0], sole)] if sole else policy.needs_in_call(func, outputs, first_node)
         needs = {id(slot): need for slot, need in verdicts}
-        name = getattr(func, "__name__", str(func)).replace("__", "")
+        name = str(getattr(func, "__name__", func)).replace("__", "")
         for slot in slots:
             need = needs.get(id(slot)) or Exact(f"read by {name}")
             source = first if isinstance(need, Approximate) and _has_plain_memory(first) else None
