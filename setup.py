@@ -13,6 +13,7 @@ ARCHITECTURES = "7.5;8.0;9.0+PTX"
 COMMON = ["-O3", "-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 # With no fused multiply-add, every back end computes the same bits.
 CXX = [*COMMON, "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
+CXX += ["-fno-tree-slp-vectorize"]  # crashes GCC 12, and the kernels are vector code already
 CXX += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # set off by GCC 12's own intrinsics
 NVCC = [*COMMON, "-fmad=false", "-Xcompiler=-fvisibility=hidden"]
 

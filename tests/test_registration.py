@@ -3,7 +3,7 @@
 import pytest
 import slimtorch
 import torch
-from slimtorch.ops import codec, fields, library, spread, stats
+from slimtorch.ops import codec, derivation, fields, fixed, gates, library, spread, stats
 from slimtorch.ops.method import Method
 
 
@@ -13,9 +13,16 @@ def calls(device):
     table, data, _ = codec.encode(x, *settings)
     indices = torch.zeros(1, 1, 2, 2, 3, dtype=torch.int64, device=device)
     pooling = ([1, 4, 4], [1, 2, 2], [1, 2, 2], [0, 0, 0])
+    gate, each = gates.pack_gate(x, 0, 6), torch.rand(4, device=device)
+    terms = derivation.Derivation(each, each, each.repeat(2, 1), False, gate, (0.0, 6.0, 0.0))
+    rated = (5, 7, torch.tensor(1, device=device), gate, each)
     return {
         codec.encode: (x, *settings),
-        codec.decode: (x.clone(), *settings, table, data, None),
+        codec.decode: (x.clone(), *settings, table, data, None, *terms),
+        fixed.encode_fixed: (x, *rated, False),
+        fixed.decode_fixed: (x.clone(), *rated, fixed.encode_fixed(x, *rated, False)[0], *terms),
+        gates.pack_gate: (x, 0.0, 1.0),
+        gates.apply_gate: (x.clone(), gate, 0.0, 1.0, x),
         stats.group_stats_op: (x.view(2, 1, 4, 64, 1).clone().requires_grad_(), [1, 3, 5]),
         spread.channel_thresholds: (x, 0.5, 1.0),
         fields.pack_mask: (x, 0.0, 1.0),

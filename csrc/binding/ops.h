@@ -2,74 +2,12 @@
 // python/slimtorch/ops defines their schemas and says what the arguments mean.
 #pragma once
 
-#include <optional>
 #include <tuple>
 
-#include "binding/tensors.h"
-#include "codec/args.h"
-#include "fields/args.h"
+#include "binding/arguments.h"
 #include "spread/args.h"
 
 namespace slimtorch {
-
-inline Geometry geometry_of(const Tensor& x, const Ints& window) {
-  STD_TORCH_CHECK(window.size() == 1 || window.size() == 3, "window must have 1 or 3 entries, got ",
-                  window.size());
-  check_rank("x", x, window.size() + 2);
-  int64_t size = 1;
-  for (int64_t extent : window) {
-    check_range("a window's extent", extent, 1, kMaxGroup);
-    size *= extent;
-  }
-  check_range("a group's size", size, 1, kMaxGroup);
-  const int64_t* shape = x.sizes().data();
-  return window.size() == 1 ? Geometry::runs(shape, size) : Geometry::windows(shape, window.data());
-}
-
-inline Codec codec_of(const Tensor& x, const Ints& window, const Tensor& thresholds,
-                      int64_t channel_stride, const Ints& method, int64_t seed) {
-  check_rank("thresholds", thresholds, 2);
-  const int64_t channels = std::max<int64_t>(thresholds.size(1), 1);
-  check_buffer("thresholds", thresholds, ScalarType::Float, 2 * channels, x);
-  check_length("method", method, 5);
-  check_range("difference", method[1], kNoDifference, kMeanMin);
-  check_range("representative", method[2], kMean, kMin);
-  return {float_dtype("x", x),
-          geometry_of(x, window),
-          {method[0] != 0, Difference(method[1]), Representative(method[2]), method[3] != 0,
-           method[4] != 0},
-          readable<float>(thresholds),
-          channels,
-          channel_stride,
-          uint64_t(seed)};
-}
-
-inline Pooling pooling_of(const Tensor& indices, const Ints& input, const Ints& window,
-                          const Ints& stride, const Ints& padding) {
-  check_rank("indices", indices, 5);
-  check_buffer("indices", indices, ScalarType::Long, indices.numel(), indices);
-  for (const Ints* values : {&input, &window, &stride, &padding})
-    check_length("a pooling argument", *values, 3);
-  Pooling pooling{indices.numel(), indices.size(4)};
-  int64_t codes = 1;
-  for (int d = 0; d < 3; ++d) {
-    check_range("a window's extent", window[d], 1, INT32_MAX / codes);
-    codes *= window[d];
-    pooling.output[d] = indices.size(d + 1);
-    pooling.input[d] = input[d];
-    pooling.window[d] = window[d];
-    pooling.stride[d] = stride[d];
-    pooling.padding[d] = padding[d];
-  }
-  pooling.width = 64 - __builtin_clzll(codes);
-  return pooling;
-}
-
-inline const void* gradient_of(const std::optional<Tensor>& gradient, const Tensor& out) {
-  if (!gradient) return nullptr;
-  check_buffer("gradient", *gradient, out.scalar_type(), out.numel(), out);
-  return gradient->const_data_ptr();
-}
 
 template <class Device>
 struct Ops {
@@ -91,17 +29,68 @@ struct Ops {
   }
 
   static void decode(Tensor out, Ints window, Tensor thresholds, int64_t channel_stride,
-                     Ints method, int64_t seed, Tensor table, Tensor data,
-                     std::optional<Tensor> gradient) {
+                     Ints method, int64_t seed, Tensor table, Tensor data, Optional gradient,
+                     Optional mean, Optional rstd, Optional affine, bool rowwise, Optional gate,
+                     Floats activation) {
     const Codec codec = codec_of(out, window, thresholds, channel_stride, method, seed);
     check_buffer("table", table, ScalarType::Long, 2 * codec.geometry.tiles(), out);
     check_buffer("data", data, ScalarType::Int, data.numel(), out);
     if (out.numel() == 0) return;
     check_range("the length of data", data.numel(), 1 + kPaddingWords, INT64_MAX);
+    const Derivation derivation =
+        derivation_of(out, codec.geometry, mean, rstd, affine, rowwise, gate, activation);
+    STD_TORCH_CHECK(!gradient || derivation.is_empty(), "a gradient takes no derivation");
     Device device(out);
     device.prepare(out);
     device.decode({codec, readable<TileEntry>(table), readable<uint32_t>(data), data.numel(),
-                   gradient_of(gradient, out), out.mutable_data_ptr()});
+                   gradient_of(gradient, out), out.mutable_data_ptr(), derivation});
+  }
+
+  static std::tuple<Tensor, Tensor> encode_fixed(Tensor x, int64_t rate, int64_t seed,
+                                                 Optional counter, Optional sides, Optional pivot,
+                                                 bool rectified) {
+    const RunArgs runs = runs_of(x, x.const_data_ptr(), nullptr);
+    const FixedCodec codec = fixed_codec_of(x, runs.geometry, rate, seed, counter, sides, pivot);
+    STD_TORCH_CHECK(!(rectified && sides), "rectified values make their own gate");
+    Device device(x);
+    const int64_t tiles = runs.geometry.tiles();
+    Tensor data = torch::stable::new_empty(x, {tiles, head_units(rate) + rate, kTileGroups},
+                                           ScalarType::Short);
+    Tensor gate = new_gate(x, rectified ? tiles : 0);
+    device.prepare(data);
+    device.encode_fixed({runs, codec, writable<uint16_t>(data),
+                         rectified ? writable<uint32_t>(gate) : nullptr, 0, NAN});
+    return {data, gate};
+  }
+
+  static void decode_fixed(Tensor out, int64_t rate, int64_t seed, Optional counter, Optional sides,
+                           Optional pivot, Tensor data, Optional mean, Optional rstd,
+                           Optional affine, bool rowwise, Optional gate, Floats activation) {
+    const RunArgs runs = runs_of(out, nullptr, out.mutable_data_ptr());
+    const FixedCodec codec = fixed_codec_of(out, runs.geometry, rate, seed, counter, sides, pivot);
+    check_buffer("data", data, ScalarType::Short,
+                 runs.geometry.tiles() * (head_units(rate) + rate) * kTileGroups, out);
+    const Derivation derivation =
+        derivation_of(out, runs.geometry, mean, rstd, affine, rowwise, gate, activation);
+    Device device(out);
+    device.prepare(out);
+    device.decode_fixed({runs, codec, readable<uint16_t>(data), derivation});
+  }
+
+  static Tensor pack_gate(Tensor x, double low, double high) {
+    const RunArgs runs = runs_of(x, x.const_data_ptr(), nullptr);
+    Device device(x);
+    Tensor gate = new_gate(x, runs.geometry.tiles());
+    device.encode_fixed({runs, {}, nullptr, writable<uint32_t>(gate), float(low), float(high)});
+    return gate;
+  }
+
+  static void apply_gate(Tensor out, Tensor gate, double shut, double open, Optional gradient) {
+    const RunArgs runs = runs_of(out, gradient_of(gradient, out), out.mutable_data_ptr());
+    const GateArgs args{runs, gate_of(gate, runs.geometry, out), float(shut), float(open)};
+    Device device(out);
+    device.prepare(out);
+    device.apply_gate(args);
   }
 
   static Tensor group_stats(Tensor x, Ints window) {
@@ -135,7 +124,7 @@ struct Ops {
     return mask;
   }
 
-  static void unpack_mask(Tensor out, Tensor mask, Tensor levels, std::optional<Tensor> gradient) {
+  static void unpack_mask(Tensor out, Tensor mask, Tensor levels, Optional gradient) {
     const Dtype dtype = float_or_bool_dtype("out", out);
     check_buffer("mask", mask, ScalarType::Byte, ceil_div(out.numel(), 8), out);
     check_buffer("levels", levels, out.scalar_type(), 2, out);
@@ -170,12 +159,21 @@ struct Ops {
   static void register_in(Library& library) {
     library.impl("encode", TORCH_BOX(&encode));
     library.impl("decode", TORCH_BOX(&decode));
+    library.impl("encode_fixed", TORCH_BOX(&encode_fixed));
+    library.impl("decode_fixed", TORCH_BOX(&decode_fixed));
+    library.impl("pack_gate", TORCH_BOX(&pack_gate));
+    library.impl("apply_gate", TORCH_BOX(&apply_gate));
     library.impl("group_stats", TORCH_BOX(&group_stats));
     library.impl("channel_thresholds", TORCH_BOX(&channel_thresholds));
     library.impl("pack_mask", TORCH_BOX(&pack_mask));
     library.impl("unpack_mask", TORCH_BOX(&unpack_mask));
     library.impl("pack_indices", TORCH_BOX(&pack_indices));
     library.impl("unpack_indices", TORCH_BOX(&unpack_indices));
+  }
+
+ private:
+  static Tensor new_gate(const Tensor& x, int64_t tiles) {
+    return torch::stable::new_empty(x, {tiles, 2, kTileGroups}, ScalarType::Int);
   }
 };
 

@@ -60,7 +60,8 @@ inline void check_range(const char* name, int64_t value, int64_t low, int64_t hi
                   ", got ", value);
 }
 
-inline void check_length(const char* name, const Ints& values, size_t length) {
+template <class T>
+void check_length(const char* name, const std::vector<T>& values, size_t length) {
   STD_TORCH_CHECK(values.size() == length, name, " must have ", length, " entries, got ",
                   values.size());
 }

@@ -3,6 +3,7 @@
 
 #include "codec/geometry.h"
 #include "common/dtypes.h"
+#include "derive/args.h"
 
 namespace slimtorch {
 
@@ -59,6 +60,7 @@ struct DecodeArgs {
   int64_t words;
   const void* gradient;  // if given, `out` gets it where the packed value is not zero, and else 0
   void* out;
+  Derivation derivation;  // empty if there is a gradient
 };
 
 struct StatsArgs {

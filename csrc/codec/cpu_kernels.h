@@ -3,6 +3,7 @@
 
 #include "codec/cpu_tile.h"
 #include "codec/record.h"
+#include "derive/derive.h"
 
 namespace slimtorch::SLIM_TARGET {
 
@@ -80,17 +81,26 @@ void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
   Lookahead lookahead(geometry, gradient,
                       streams(geometry, out) ? nullptr : static_cast<decltype(gradient)>(out));
   for (auto& tile : tiles) tile.lookahead = &lookahead;
+  const bool derives = !kGate && !args.derivation.is_empty();
   for (int64_t index = begin; index < end; ++index) {
     lookahead.aim(index);
     for (int p = 0; p < kParts; ++p) {
       placements[p].locate(geometry, index * kTileGroups + p * kLanes);
       lanes[p] = placements[p].describe(args.codec);
       placements[p].aim(geometry, tiles[p], out);
+      if (derives) tiles[p].target = nullptr;
       if (kGate) placements[p].read(geometry, gradient, tiles[p]);
     }
     const TileEntry entry = args.table[index];
     decode_tile<T, kGate>(args, index, entry, tiles, lanes);
-    for (int p = 0; p < kParts; ++p) placements[p].write(geometry, tiles[p], out);
+    for (int p = 0; p < kParts; ++p) {
+      if (derives) {
+        placements[p].aim(geometry, tiles[p], out);
+        derive_tile<T>(args.derivation, {index, p * kLanes, lanes[p].count}, geometry.size,
+                       tiles[p]);
+      }
+      placements[p].write(geometry, tiles[p], out);
+    }
   }
   __sync_synchronize();  // orders the streamed stores
 }

@@ -5,6 +5,7 @@
 
 #include "codec/cuda_tile.cuh"
 #include "codec/record.h"
+#include "derive/derive.h"
 
 namespace slimtorch::cuda {
 
@@ -89,6 +90,8 @@ __global__ void __launch_bounds__(kTileThreads)
   prefetch(Reader(args, entry).address(lane_index() * 8));
   if (kGate) tile.read(static_cast<const Bits*>(args.gradient));
   decode_tile<T, kGate>(args, index, entry, &tile, &lane);
+  if (!kGate && !args.derivation.is_empty())
+    derive_tile<T>(args.derivation, {index, 0, lane.count}, geometry.size, tile);
   tile.write(static_cast<Bits*>(args.out));
 }
 

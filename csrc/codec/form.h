@@ -48,6 +48,8 @@ struct Presence {
   }
 };
 
+SLIM_LANE Mask has(U present, int k) { return overlap(present, splat(1u << k)); }
+
 // What the geometry and the caller say about each lane's group.
 struct Lane {
   U count;
@@ -303,15 +305,23 @@ SLIM_LANE Plan choose_form(const Tile& tile, const Codec& codec, const Lane& lan
   return plan;
 }
 
+SLIM_LANE U mix(U h) {
+  h = (h ^ h >> 16) * 0x45d9f3bu;
+  h = (h ^ h >> 16) * 0x45d9f3bu;
+  return h ^ h >> 16;
+}
+
+SLIM_LANE U group_hash(uint64_t seed, int64_t tile, U lane) {
+  const uint64_t first = uint64_t(tile) * kTileGroups;
+  return mix(mix((lane + uint32_t(first)) ^ uint32_t(seed)) +
+             uint32_t((seed >> 32) + (first >> 32)));
+}
+
 // A group's dither is a golden-ratio sequence from a hashed start. Each term is uniform, which
 // makes rounding unbiased, and neighbouring terms repel, so errors cancel in a sum.
 class Dither {
  public:
-  SLIM_LANE Dither(uint64_t seed, int64_t tile, U lane) {
-    const uint64_t first = uint64_t(tile) * kTileGroups;
-    start_ = mix(mix((lane + uint32_t(first)) ^ uint32_t(seed)) +
-                 uint32_t((seed >> 32) + (first >> 32)));
-  }
+  SLIM_LANE Dither(uint64_t seed, int64_t tile, U lane) : start_(group_hash(seed, tile, lane)) {}
 
   // The sequence from term `first` on.
   SLIM_LANE Dither from(int first) const { return Dither(start_ + uint32_t(first) * kGolden); }
@@ -325,12 +335,6 @@ class Dither {
   static constexpr uint32_t kGolden = 5184445;  // 2^23 over the golden ratio
 
   SLIM_LANE explicit Dither(U start) : start_(start) {}
-
-  static SLIM_LANE U mix(U h) {
-    h = (h ^ h >> 16) * 0x45d9f3bu;
-    h = (h ^ h >> 16) * 0x45d9f3bu;
-    return h ^ h >> 16;
-  }
 
   U start_;
 };

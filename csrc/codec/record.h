@@ -104,8 +104,6 @@ class Appender {
   U position_, spill_ = splat(0u);
 };
 
-SLIM_LANE Mask has(U present, int k) { return overlap(present, splat(1u << k)); }
-
 // The length of the codes of a block's values [start, start + kCount).
 template <int kCount, bool kDense>
 SLIM_LANE U code_bits(U present, int start, U width) {

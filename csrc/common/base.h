@@ -8,10 +8,12 @@
 #define SLIM_INLINE __host__ __device__ __forceinline__
 #define SLIM_LANE __device__ __forceinline__
 #define SLIM_UNROLL _Pragma("unroll")
+#define SLIM_UNROLL_GPU SLIM_UNROLL  // keeps a whole group in registers
 #else
 #define SLIM_INLINE inline __attribute__((always_inline))
 #define SLIM_LANE SLIM_INLINE
 #define SLIM_UNROLL _Pragma("GCC unroll 16")
+#define SLIM_UNROLL_GPU _Pragma("GCC unroll 1")
 #endif
 
 namespace slimtorch {

@@ -44,12 +44,8 @@ class Device {
     return joined;
   }
 
-  void decode(const DecodeArgs& args) {
-    run(active->decode, args, args.codec.geometry.tiles(), grain(args.codec.geometry));
-  }
-  void summarise(const StatsArgs& args) {
-    run(active->summarise, args, args.geometry.tiles(), grain(args.geometry));
-  }
+  void decode(const DecodeArgs& args) { run_tiles(active->decode, args, args.codec.geometry); }
+  void summarise(const StatsArgs& args) { run_tiles(active->summarise, args, args.geometry); }
   void pack_mask(const PackMaskArgs& args) {
     run(active->pack_mask, args, ceil_div(args.count, 32), kGrain / 32);
   }
@@ -63,6 +59,14 @@ class Device {
     run(unpack_octets, args, ceil_div(args.pooling.count, 8), kGrain / 32);
   }
   void spread(const SpreadArgs& args) { run(active->spread, args, ceil_div(args.channels, 32), 2); }
+
+  void encode_fixed(const FixedEncodeArgs& args) {
+    run_tiles(active->encode_fixed, args, args.geometry);
+  }
+  void decode_fixed(const FixedDecodeArgs& args) {
+    run_tiles(active->decode_fixed, args, args.geometry);
+  }
+  void apply_gate(const GateArgs& args) { run_tiles(active->apply_gate, args, args.geometry); }
 
   // Asks for huge pages under a tensor that is about to be written. Faulting fresh memory in by
   // 4 KB pages takes several times longer than the kernels that fill it.
@@ -86,6 +90,12 @@ class Device {
                   int64_t grain) {
     torch::stable::parallel_for(0, count, grain,
                                 [&](int64_t begin, int64_t end) { kernel(args, begin, end); });
+  }
+
+  template <class Args>
+  static void run_tiles(void (*kernel)(const Args&, int64_t, int64_t), const Args& args,
+                        const Geometry& geometry) {
+    run(kernel, args, geometry.tiles(), grain(geometry));
   }
 
   template <class Body>

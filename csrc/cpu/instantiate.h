@@ -5,9 +5,15 @@
 
 #include "codec/cpu_kernels.h"
 #include "fields/cpu_kernels.h"
+#include "fixed/cpu_kernels.h"
 #include "spread/cpu_kernels.h"
 
 namespace slimtorch::SLIM_TARGET {
+
+template <class Args>
+void runs_kernel(const Args& args, int64_t begin, int64_t end) {
+  with_float(args.dtype, [&](auto t) { process_runs<decltype(t)>(args, begin, end); });
+}
 
 constexpr cpu::Kernels kernels(const char* name) {
   using Index = int64_t;
@@ -39,6 +45,9 @@ constexpr cpu::Kernels kernels(const char* name) {
       [](const SpreadArgs& args, Index begin, Index end) {
         with_float(args.dtype, [&](auto t) { spread_channels<decltype(t)>(args, begin, end); });
       },
+      runs_kernel<FixedEncodeArgs>,
+      runs_kernel<FixedDecodeArgs>,
+      runs_kernel<GateArgs>,
   };
 }
 

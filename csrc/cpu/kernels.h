@@ -6,6 +6,7 @@
 
 #include "codec/args.h"
 #include "fields/args.h"
+#include "fixed/args.h"
 #include "spread/args.h"
 
 namespace slimtorch::cpu {
@@ -18,6 +19,9 @@ struct Kernels {
   void (*pack_mask)(const PackMaskArgs&, int64_t, int64_t);
   void (*unpack_mask)(const UnpackMaskArgs&, int64_t, int64_t);
   void (*spread)(const SpreadArgs&, int64_t, int64_t);
+  void (*encode_fixed)(const FixedEncodeArgs&, int64_t, int64_t);
+  void (*decode_fixed)(const FixedDecodeArgs&, int64_t, int64_t);
+  void (*apply_gate)(const GateArgs&, int64_t, int64_t);
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;

@@ -4,6 +4,7 @@
 
 #include "codec/cuda_kernels.cuh"
 #include "fields/cuda_kernels.cuh"
+#include "fixed/cuda_kernels.cuh"
 #include "spread/cuda_kernels.cuh"
 
 namespace slimtorch::cuda {
@@ -29,6 +30,16 @@ void launch_tiles(void (*kernel)(Args...), const Geometry& geometry, int warp_by
                   Args... args) {
   launch(kernel, blocks_for(geometry.tiles(), kTileWarps), kTileThreads, kTileWarps * warp_bytes,
          stream, args...);
+}
+
+template <class Args>
+void launch_runs(const Args& args, void* stream) {
+  with_tile(args.dtype, args.geometry, [&](auto t, auto along) {
+    using T = decltype(t);
+    constexpr bool kAlong = decltype(along)::value;
+    launch_tiles(runs_kernel<T, kAlong, Args>, args.geometry,
+                 Tile<typename T::Bits, kAlong>::bytes(kMaxGroup), stream, args);
+  });
 }
 
 template <class Args>
@@ -68,6 +79,10 @@ void Launcher::summarise(const StatsArgs& args) const {
                  Tile<typename T::Bits, kAlong>::bytes(args.geometry.size), stream, args);
   });
 }
+
+void Launcher::encode_fixed(const FixedEncodeArgs& args) const { launch_runs(args, stream); }
+void Launcher::decode_fixed(const FixedDecodeArgs& args) const { launch_runs(args, stream); }
+void Launcher::apply_gate(const GateArgs& args) const { launch_runs(args, stream); }
 
 void Launcher::pack_mask(const PackMaskArgs& args) const {
   with_float_or_bool(args.dtype, [&](auto t) {

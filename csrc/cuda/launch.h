@@ -3,6 +3,7 @@
 
 #include "codec/args.h"
 #include "fields/args.h"
+#include "fixed/args.h"
 #include "spread/args.h"
 
 namespace slimtorch::cuda {
@@ -18,6 +19,9 @@ struct Launcher {
   void pack_indices(const IndexArgs& args) const;
   void unpack_indices(const IndexArgs& args) const;
   void spread(const SpreadArgs& args) const;
+  void encode_fixed(const FixedEncodeArgs& args) const;
+  void decode_fixed(const FixedDecodeArgs& args) const;
+  void apply_gate(const GateArgs& args) const;
 };
 
 }  // namespace slimtorch::cuda

@@ -3,6 +3,7 @@
 
 SLIM_LANE F minimum(F a, F b) { return _mm256_min_ps(a, b); }
 SLIM_LANE F maximum(F a, F b) { return _mm256_max_ps(a, b); }
+SLIM_LANE F square_root(F x) { return _mm256_sqrt_ps(x); }
 SLIM_LANE uint32_t ballot(Mask m) { return _mm256_movemask_ps((__m256)m); }
 
 SLIM_LANE __m128i low_halves(U x) {

@@ -3,6 +3,7 @@
 
 SLIM_LANE F minimum(F a, F b) { return _mm512_min_ps(a, b); }
 SLIM_LANE F maximum(F a, F b) { return _mm512_max_ps(a, b); }
+SLIM_LANE F square_root(F x) { return _mm512_sqrt_ps(x); }
 SLIM_LANE uint32_t ballot(Mask m) { return _mm512_movepi32_mask((__m512i)m); }
 
 SLIM_LANE F widen(Float16, U bits) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits)); }

@@ -134,6 +134,28 @@ SLIM_LANE U read_bits(const uint32_t* p, U word, U shift) {
 
 SLIM_LANE bool any(Mask m) { return ballot(m) != 0; }
 
+SLIM_LANE bool is_uniform(U x) { return !any(x != x[0]); }
+
+// p[index]. With `uniform` the caller knows that all lanes have one index.
+SLIM_LANE F gather(const float* p, U index, bool uniform = false) {
+  if (uniform) return splat(p[index[0]]);
+  if (!any(index - lane_index() != index[0]))
+    return as_float(load(reinterpret_cast<const uint32_t*>(p + index[0])));
+  F values;
+  for (int l = 0; l < kLanes; ++l) values[l] = p[index[l]];
+  return values;
+}
+
+SLIM_LANE F absolute(F x) { return as_float(as_uint(x) & 0x7fffffffu); }
+
+// To about 1e-5. The exponential is 2^n, put in the exponent, times a series for the rest.
+SLIM_LANE F sigmoid(F x) {
+  const F t = minimum(maximum(x * -1.442695f, splat(-60.0f)), splat(60.0f));
+  const F shifted = t + 0x1.8p23f, f = t - (shifted - 0x1.8p23f);
+  const F power = (((f * 0.00967f + 0.05587f) * f + 0.24022f) * f + 0.69313f) * f + 1.0f;
+  return 1.0f / (as_float(as_uint(power) + (as_uint(shifted) << 23)) + 1.0f);
+}
+
 SLIM_LANE F widen(Float32, U bits) { return as_float(bits); }
 SLIM_LANE F widen(BFloat16, U bits) { return as_float(bits << 16); }
 SLIM_LANE F widen(Bool, U bits) { return to_float(bits); }

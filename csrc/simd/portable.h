@@ -4,6 +4,11 @@
 SLIM_LANE F minimum(F a, F b) { return a < b ? a : b; }
 SLIM_LANE F maximum(F a, F b) { return a > b ? a : b; }
 
+SLIM_LANE F square_root(F x) {
+  for (int l = 0; l < kLanes; ++l) x[l] = __builtin_sqrtf(x[l]);
+  return x;
+}
+
 SLIM_LANE uint32_t ballot(Mask m) {
   U bits = (U)m & U{1, 2, 4, 8};
   bits |= __builtin_shuffle(bits, U{2, 3, 0, 1});

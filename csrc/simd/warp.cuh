@@ -53,6 +53,21 @@ SLIM_LANE U read_bits(const uint32_t* p, U word, U shift) {
   return __funnelshift_r(__ldg(p + word), __ldg(p + word + 1), shift);
 }
 
+template <class Bits>
+SLIM_LANE U load(const Bits* p) {
+  return __ldg(p + lane_index());
+}
+template <class Bits>
+SLIM_LANE void store(Bits* p, U x) {
+  p[lane_index()] = x;
+}
+
+SLIM_LANE bool is_uniform(U) { return false; }  // `gather` has no use for it
+SLIM_LANE F gather(const float* p, U index, bool = false) { return __ldg(p + index); }
+SLIM_LANE F absolute(F x) { return fabsf(x); }
+SLIM_LANE F square_root(F x) { return sqrtf(x); }
+SLIM_LANE F sigmoid(F x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+
 SLIM_LANE F widen(Float32, U bits) { return as_float(bits); }
 SLIM_LANE F widen(BFloat16, U bits) { return as_float(bits << 16); }
 SLIM_LANE F widen(Float16, U bits) { return __half2float(__ushort_as_half(bits)); }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from slimtorch.ops import codec_reference
+from slimtorch.ops import codec_reference, derivation
 from slimtorch.ops.grouping import Grouping
 from slimtorch.ops.library import define, writes_in_place
 
@@ -25,7 +25,8 @@ encode = define(
     _fake_encode,
 )
 decode = define(
-    f"decode(Tensor(a!) out, {_CODEC}, Tensor table, Tensor data, Tensor? gradient) -> ()",
+    f"decode(Tensor(a!) out, {_CODEC}, Tensor table, Tensor data, Tensor? gradient, "
+    f"{derivation.SCHEMA}) -> ()",
     codec_reference.decode,
     writes_in_place,
 )

@@ -5,13 +5,14 @@ docs/format.md describes the format. Tensors here have a row for each group, pad
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from slimtorch.ops.bitstream import read_fields, write_fields
-from slimtorch.ops.grouping import TILE_GROUPS, Grouping, members
+from slimtorch.ops.derivation import Derivation
+from slimtorch.ops.grouping import TILE_GROUPS, Grouping, tiled_members
 from slimtorch.ops.method import FULL, GRADED, PARTIAL, RAW, Method
 
 Ints = Sequence[int]
@@ -53,9 +54,7 @@ class _Groups:
     def __init__(
         self, x: Tensor, window: Ints, thresholds: Tensor, stride: int, method: Ints, seed: int
     ) -> None:
-        offsets = members(Grouping(tuple(x.shape), tuple(window)), x.device)
-        padding = (0, 0, 0, -len(offsets) % TILE_GROUPS)
-        self.offsets = torch.nn.functional.pad(offsets, padding, value=-1)
+        self.offsets = offsets = tiled_members(Grouping(tuple(x.shape), tuple(window)), x.device)
         self.valid = self.offsets >= 0
         self.count = self.valid.sum(1, keepdim=True)
         channel = self.offsets[:, :1].clamp(min=0) // max(stride, 1) % thresholds.size(1)
@@ -65,8 +64,7 @@ class _Groups:
         self.int_dtype = torch.int32 if self.bits == 32 else torch.int16
         self.place = torch.arange(offsets.size(1), device=x.device)
         self.place_bits = (offsets.size(1) - 1).bit_length()
-        start = _mix(torch.arange(len(self.offsets), device=x.device) ^ seed)
-        start = _mix(start + (seed >> 32))[:, None]
+        start = group_hashes(len(self.offsets), seed, x.device)
         self.dither = ((start + self.place * 5184445) & 0x7FFFFF) * 2**-23 + 1
 
     def to_bits(self, values: Tensor) -> Tensor:
@@ -91,11 +89,15 @@ class _Groups:
         return torch.cat([*lengths, is_long * 32, is_long * 32], dim=1)
 
 
-def _mix(h: Tensor) -> Tensor:
+def mix(h: Tensor) -> Tensor:
     h = h & 0xFFFFFFFF
     for _ in range(2):
         h = (h ^ h >> 16) * 0x45D9F3B & 0xFFFFFFFF
     return h ^ h >> 16
+
+
+def group_hashes(groups: int, seed: int | Tensor, device: torch.device) -> Tensor:
+    return mix(mix(torch.arange(groups, device=device) ^ seed) + (seed >> 32))[:, None]
 
 
 def _width_for(steps: Tensor) -> Tensor:
@@ -232,6 +234,7 @@ def decode(
     table: Tensor,
     data: Tensor,
     gradient: Tensor | None,
+    *derivation: Any,
 ) -> None:
     """Fills `out`. Given a gradient, that is what it gets, but 0 wherever a zero was packed."""
     g = _Groups(out, window, thresholds, channel_stride, method, seed)
@@ -267,3 +270,5 @@ def decode(
     out.view(-1)[g.offsets[g.valid]] = g.from_bits(bits * present)[g.valid]
     if gradient is not None:
         out.copy_(gradient.masked_fill(out == 0, 0))
+    elif derivation and not Derivation(*derivation).is_empty():
+        out.copy_(Derivation(*derivation).apply(out))

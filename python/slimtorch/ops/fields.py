@@ -12,9 +12,13 @@ from slimtorch.ops.library import define, writes_in_place
 Ints = Sequence[int]
 
 
+def passes(x: Tensor, low: float, high: float) -> Tensor:
+    """False where x <= low or x >= high. A bound that is NaN is no bound."""
+    return ~((x.float() <= low) | (x.float() >= high))
+
+
 def pack_mask_reference(x: Tensor, low: float, high: float) -> Tensor:
-    """A bit is 0 where x <= low or x >= high. A bound that is NaN is no bound."""
-    return pack_fixed(~((x.float() <= low) | (x.float() >= high)), 1)
+    return pack_fixed(passes(x, low, high), 1)
 
 
 def unpack_mask_reference(

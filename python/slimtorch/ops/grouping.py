@@ -138,6 +138,12 @@ def members(grouping: Grouping, device: torch.device) -> Tensor:
     return boxes.gather(1, (boxes < 0).to(torch.uint8).argsort(dim=1, stable=True))
 
 
+def tiled_members(grouping: Grouping, device: torch.device) -> Tensor:
+    """As `members`, with empty groups up to a whole tile."""
+    padding = (0, 0, 0, -grouping.groups % TILE_GROUPS)
+    return torch.nn.functional.pad(members(grouping, device), padding, value=-1)
+
+
 def split_windows(x: Tensor, grouping: Grouping, fill: float) -> Tensor:
     """`x` padded to whole windows, with each middle dimension split into (windows, extent)."""
     outer, *counts, inner = grouping.counts

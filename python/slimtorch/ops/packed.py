@@ -10,6 +10,7 @@ from torch import Tensor
 
 from slimtorch.ops import codec, streams
 from slimtorch.ops.codec_reference import read_forms
+from slimtorch.ops.derivation import NOTHING, Derivation
 from slimtorch.ops.grouping import Grouping, is_dense, memory
 from slimtorch.ops.method import FORMS
 
@@ -132,7 +133,9 @@ class PackedTensor:
         """An uninitialised tensor like the original."""
         return torch.empty_strided(self.shape, self._strides, dtype=self.dtype, device=self.device)
 
-    def decode(self, out: Tensor, gradient: Tensor | None = None) -> Tensor:
+    def decode(
+        self, out: Tensor, gradient: Tensor | None = None, derivation: Derivation = NOTHING
+    ) -> Tensor:
         """Fills the memory of the dense tensor `out`.
 
         Given a `gradient` in the same layout, `out` gets that, but 0 wherever a zero was packed.
@@ -140,9 +143,8 @@ class PackedTensor:
         streams.follow(self._stream, self.buffers())
         flat = memory(out, self._view)
         gradient = None if gradient is None else memory(gradient, self._view)
-        codec.decode(
-            flat, self._window, self._thresholds, *self._settings, self._table, self._data, gradient
-        )
+        settings = self._window, self._thresholds, *self._settings
+        codec.decode(flat, *settings, self._table, self._data, gradient, *derivation)
         return out
 
     def __getstate__(self) -> dict[str, Any]:

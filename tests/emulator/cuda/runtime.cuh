@@ -78,6 +78,8 @@ inline float __fmaf_rz(float a, float b, float c) {
   const float nearest = exact;
   return std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0f) : nearest;
 }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf(x) std::exp(x)
 template <class T>
 T __ldg(const T* p) {
   return *p;
