@@ -10,7 +10,7 @@ from pathlib import Path
 import slimtorch
 import torch
 import torch.nn.functional as F
-from slimtorch.activations.context import DEFAULT_THRESHOLD
+from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 from torch import Tensor
 from tqdm import trange
 

@@ -13,7 +13,7 @@ import slimtorch
 import torch
 import torch.nn.functional as F
 from slimtorch import _C
-from slimtorch.activations.context import DEFAULT_THRESHOLD
+from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 from slimtorch.ops import fields
 from slimtorch.ops.grouping import memory
 from torch import Tensor

@@ -20,7 +20,7 @@ import slimtorch
 import torch
 import torch.nn.functional as F
 from slimtorch.activations import measure
-from slimtorch.activations.context import DEFAULT_THRESHOLD
+from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 from torch import Tensor
 
 from benchmarks import harness, images, models

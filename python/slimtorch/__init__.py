@@ -1,6 +1,8 @@
 """slimtorch: train PyTorch models in a fraction of their activation memory."""
 
+from slimtorch.activations.checkpointing import checkpoint
 from slimtorch.activations.context import LowSavingWarning, compress_activations
+from slimtorch.activations.declaring import tolerates
 from slimtorch.activations.report import Report
 from slimtorch.activations.trial import CheckResult, check
 from slimtorch.ops.packed import PackedTensor
@@ -15,8 +17,10 @@ __all__ = [
     "PackedTensor",
     "Report",
     "check",
+    "checkpoint",
     "compress_activations",
     "group_stats",
     "pack",
+    "tolerates",
     "unpack",
 ]

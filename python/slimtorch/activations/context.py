@@ -2,32 +2,51 @@
 
 import contextlib
 import math
+import numbers
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import TracebackType
+from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 
+from slimtorch.activations.budget import Budget
 from slimtorch.activations.layers import Selector, as_selectors
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import EXCLUDED, SMALL
+from slimtorch.activations.planner import Planner
 from slimtorch.activations.report import Report
-from slimtorch.activations.stash import Slot
+from slimtorch.activations.slot import Slot
 from slimtorch.activations.store import Store
+from slimtorch.activations.thresholds import DEFAULT_THRESHOLD, Thresholds
 from slimtorch.activations.watcher import Watcher
 from slimtorch.ops.packing import check_threshold
 
-DEFAULT_THRESHOLD = 0.6
+STATE_VERSION = 1
 
-_local = threading.local()  # .watcher: that of the innermost context
+
+class _Innermost(threading.local):
+    is_open = False
+    watcher: Watcher | None = None  # of the innermost context that is enabled
+
+
+innermost = _Innermost()
 _warned: set[tuple[str, int, str]] = set()
 
 
 class LowSavingWarning(UserWarning):
-    """Most of what a forward pass saved could not be compressed."""
+    """Most of what a forward pass saved could not be compressed, or a ratio is out of reach."""
+
+
+def _check_ratio(ratio: object) -> float:
+    if isinstance(ratio, bool) or not isinstance(ratio, numbers.Real):
+        raise TypeError(f"ratio must be a number, got {ratio!r}")
+    if not 1 <= float(ratio) < math.inf:
+        raise ValueError(f"ratio must be finite and 1 or more, as in 24 for a 24th; got {ratio!r}")
+    return float(ratio)
 
 
 class compress_activations:
@@ -41,8 +60,10 @@ class compress_activations:
     The forward result and torch's random stream do not change.
 
     Args:
-        threshold: The largest error of a stored value, in standard deviations of its channel.
-            With 0 the gradients are exact.
+        threshold: The largest error of a stored value, in standard deviations of its channel; 0.6
+            by default. With 0 the gradients are exact.
+        ratio: In place of a threshold, how many times less memory to hold. Enter the same object
+            at every step: it learns where the gradient needs the bits.
         enabled: With False nothing is compressed, even inside another such context.
         exclude: Layers whose saved tensors stay exact, with all that they contain: modules, module
             classes, or names as in `report()`, which may have shell wildcards.
@@ -50,16 +71,21 @@ class compress_activations:
 
     def __init__(
         self,
-        threshold: float = DEFAULT_THRESHOLD,
+        threshold: float | None = None,
         *,
+        ratio: float | None = None,
         enabled: bool = True,
         exclude: Selector | Iterable[Selector] = (),
     ) -> None:
-        self._threshold = check_threshold("threshold", threshold)
+        if threshold is not None and ratio is not None:
+            raise ValueError(f"give threshold or ratio, not both; got {threshold!r} and {ratio!r}")
+        given = DEFAULT_THRESHOLD if threshold is None else threshold
+        self._threshold = check_threshold("threshold", given)
         if math.isinf(self._threshold):
             raise ValueError(f"threshold must be finite, got {threshold!r}")
         if not isinstance(enabled, bool):
             raise TypeError(f"enabled must be True or False, got {enabled!r}")
+        self._planner = None if ratio is None else Planner(_check_ratio(ratio))
         self._enabled, self._exclude = enabled, as_selectors(exclude)
         self._ledger = Ledger()
         self._open: tuple[contextlib.ExitStack, Watcher | None] | None = None
@@ -68,6 +94,33 @@ class compress_activations:
         """Bytes before and after for each layer since the context was last entered."""
         return self._ledger.report()
 
+    def state_dict(self) -> dict[str, Any]:
+        """What it has learned under a ratio, as numbers, strings, lists and dicts."""
+        return {"version": STATE_VERSION, "budget": self._planner and self._planner.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The settings are not part of the state, so the ratio may differ."""
+        if not isinstance(state, Mapping) or not {"version", "budget"} <= set(state):
+            got = f"keys {list(state)[:4]}" if isinstance(state, Mapping) else type(state).__name__
+            raise ValueError(f"state must come from compress_activations.state_dict(), got {got}")
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"state has version {state['version']!r}, and this slimtorch reads version "
+                f"{STATE_VERSION}: upgrade slimtorch"
+            )
+        if self._planner is not None and state["budget"] is not None:
+            self._planner.load_state_dict(state["budget"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        ratio = self._planner and self._planner.ratio
+        threshold = None if ratio else self._threshold
+        settings = {"ratio": ratio, "enabled": self._enabled, "exclude": self._exclude}
+        return {"settings": {"threshold": threshold, **settings}, "state": self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        compress_activations.__init__(self, **state["settings"])
+        self.load_state_dict(state["state"])
+
     @_disable_dynamo
     def __enter__(self) -> "compress_activations":
         if self._open is not None:
@@ -75,22 +128,29 @@ class compress_activations:
         self._ledger = Ledger()
         watcher = None
         with contextlib.ExitStack() as stack:
-            if outer := getattr(_local, "watcher", None):
+            stack.callback(setattr, innermost, "is_open", innermost.is_open)
+            innermost.is_open = True
+            if outer := innermost.watcher:
                 stack.callback(setattr, outer, "paused", outer.paused)
                 outer.paused = True
             if self._enabled:
-                store = Store(self._threshold, self._ledger)
-                watcher = Watcher(store, self._exclude)
-                stack.callback(store.catch_up, closing=True)
+                watcher = self._new_watcher()
+                stack.callback(watcher.store.settle, closing=True)
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(watcher.pack, Slot.restore)
                 )
                 stack.enter_context(watcher)
                 stack.enter_context(watcher.layers.following())
-                stack.callback(setattr, _local, "watcher", outer)
-                _local.watcher = watcher
+                stack.callback(setattr, innermost, "watcher", outer)
+                innermost.watcher = watcher
             self._open = stack.pop_all(), watcher
         return self
+
+    def _new_watcher(self) -> Watcher:
+        planner, ledger = self._planner, self._ledger
+        coder = Thresholds(self._threshold) if planner is None else Budget(planner, ledger)
+        probe = None if planner is None else planner.probe()
+        return Watcher(Store(coder, ledger), self._exclude, probe)
 
     @_disable_dynamo
     def __exit__(
@@ -106,31 +166,53 @@ class compress_activations:
             return
         if unmatched := sorted(watcher.layers.unmatched):
             _warn_once(f"exclude names no layer that ran: {unmatched}", UserWarning)
-        if cause := self._cause_of_low_saving(watcher):
-            _warn_once(f"slimtorch saves little here: {cause}", LowSavingWarning)
-
-    def _cause_of_low_saving(self, watcher: Watcher) -> str | None:
         if watcher.layers.data_parallel:
-            return (
-                "nn.DataParallel runs the model in threads that compress_activations does not "
-                "reach. Use DistributedDataParallel."
+            _warn_once(
+                "slimtorch saves little here: nn.DataParallel runs the model in threads that "
+                "compress_activations does not reach. Use DistributedDataParallel.",
+                LowSavingWarning,
             )
-        report = self._ledger.report(wait=False)
-        exact = report.exact_bytes()
-        del exact[EXCLUDED.reason], exact[SMALL.reason]
-        if exact.total() * 2 <= report.bytes_before or exact.total() < 2**16:
+        elif isinstance(budget := watcher.store.coder, Budget):
+            self._check_reach(budget.finish())
+        elif reason := self._chief_exact_reason(share=0.5):
+            _warn_once(
+                "slimtorch saves little here: most saved bytes stay exact, chiefly for this "
+                f"reason: {reason}. See report().",
+                LowSavingWarning,
+            )
+
+    def _check_reach(self, reach: float) -> None:
+        assert self._planner is not None
+        ratio = self._planner.ratio
+        if reach >= ratio or self._ledger.totals[0] < 2**16:
+            return
+        reason = self._chief_exact_reason(share=0.25 / reach)
+        cause = f" Much stays exact, chiefly for this reason: {reason}." if reason else ""
+        _warn_once(
+            f"ratio={ratio:g} cannot be met safely here, so the lowest safe precision is used",
+            LowSavingWarning,
+            f": ratio={max(math.floor(reach * 10) / 10, 1):g} can be.{cause} See report().",
+        )
+
+    def _chief_exact_reason(self, share: float) -> str | None:
+        """If more than `share` of the saved bytes stay exact, and not by the user's wish."""
+        before, after = self._ledger.totals
+        if after <= before * share:
             return None
-        [(reason, _)] = exact.most_common(1)
-        return f"most saved bytes stay exact, chiefly for this reason: {reason}. See report()."
+        exact = self._ledger.report(wait=False).exact_bytes()
+        del exact[EXCLUDED.reason], exact[SMALL.reason]
+        if exact.total() <= before * share or exact.total() < 2**16:
+            return None
+        return exact.most_common(1)[0][0]
 
 
-def _warn_once(message: str, category: type[Warning]) -> None:
+def _warn_once(message: str, category: type[Warning], detail: str = "") -> None:
     """Once for each `with` line. Python's own record is lost whenever a library sets a filter."""
-    depth = 2
-    while sys._getframe(depth).f_globals.get("__name__", "").startswith("torch._"):
+    depth = 1
+    while sys._getframe(depth).f_globals.get("__name__", "").startswith(("torch._", __name__)):
         depth += 1
     caller = sys._getframe(depth)
     key = (caller.f_code.co_filename, caller.f_lineno, message)
     if key not in _warned:
         _warned.add(key)
-        warnings.warn(message, category, stacklevel=depth + 1)
+        warnings.warn(message + detail, category, stacklevel=depth + 1)

@@ -1,13 +1,24 @@
-"""The lossless forms of a saved tensor. Each fills a dense tensor like the one it was made from."""
+"""The forms of a saved tensor. Each fills a dense tensor like the one it was made from."""
 
 import math
+import threading
 
 import torch
 from torch import Tensor
 
 from slimtorch.activations.needs import Between, Rectified, TwoValued, WindowIndices
-from slimtorch.ops import fields
-from slimtorch.ops.grouping import memory
+from slimtorch.ops import fields, fixed, gates
+from slimtorch.ops.derivation import NOTHING, Derivation
+from slimtorch.ops.grouping import Grouping, memory
+
+
+def _bounds(need: Between | Rectified | TwoValued) -> tuple[float, float]:
+    return (need.low, need.high) if isinstance(need, Between) else (0, math.nan)
+
+
+def _levels(low: float, high: float) -> tuple[float, float]:
+    """A value outside the bounds, and one inside."""
+    return -math.inf if low else 0, _inside(low, math.inf if math.isnan(high) else high)
 
 
 def _inside(low: float, high: float) -> float:
@@ -24,13 +35,14 @@ class Mask:
     name = "mask"
 
     def __init__(self, x: Tensor, need: Between | Rectified | TwoValued) -> None:
-        low, high = (need.low, need.high) if isinstance(need, Between) else (0, math.nan)
-        self._bits = fields.pack_mask(memory(x), low, high)
-        self._levels = x.new_full((2,), -math.inf if low else 0)
+        bounds = _bounds(need)
+        self._bits = fields.pack_mask(memory(x), *bounds)
+        outside, inside = _levels(*bounds)
+        self._levels = x.new_full((2,), outside)
         if isinstance(need, TwoValued) and x.dtype != torch.bool:
             self._levels[1:].copy_(x.amax())
         else:
-            self._levels[1:].fill_(_inside(low, math.inf if math.isnan(high) else high))
+            self._levels[1:].fill_(inside)
 
     def buffers(self) -> tuple[Tensor, ...]:
         return self._bits, self._levels
@@ -39,6 +51,26 @@ class Mask:
         """Given a `gradient` in the same layout, `out` gets that in place of the second level."""
         gradient = None if gradient is None else memory(gradient)
         fields.unpack_mask(memory(out), self._bits, self._levels, gradient)
+
+
+class Gate:
+    """As `Mask`, in the order of a grouping's runs, so that a codec can read it too."""
+
+    name = "mask"
+
+    def __init__(self, bits: Tensor, grouping: Grouping, need: Between | Rectified) -> None:
+        self.bits, self._view, self._levels = bits, grouping.shape, _levels(*_bounds(need))
+
+    @classmethod
+    def of(cls, x: Tensor, grouping: Grouping, need: Between | Rectified) -> "Gate":
+        return cls(gates.pack_gate(memory(x, grouping.shape), *_bounds(need)), grouping, need)
+
+    def buffers(self) -> tuple[Tensor, ...]:
+        return (self.bits,)
+
+    def decode(self, out: Tensor, gradient: Tensor | None = None) -> None:
+        gradient = None if gradient is None else memory(gradient, self._view)
+        gates.apply_gate(memory(out, self._view), self.bits, *self._levels, gradient)
 
 
 class Indices:
@@ -61,3 +93,40 @@ class Indices:
 
     def decode(self, out: Tensor) -> None:
         fields.unpack_indices(memory(out, self._view), *self._pooling, self._fields)
+
+
+class _Scrambling(threading.local):
+    """While `seed` is not 0, a `Fixed` decodes to noise of the size of its values' distances."""
+
+    seed = 0
+
+
+scrambling = _Scrambling()
+
+
+class Fixed:
+    """Values in the fixed-rate codec. `key` names the tensor from one step to the next."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        key: str,
+        rate: int,
+        seed: tuple[int, Tensor | None],
+        mirror: tuple[Tensor, Tensor] | tuple[None, None],
+        rectified: bool,
+    ) -> None:
+        """`x` is (outer, channels, inner), and `mirror` a gate and its pivots."""
+        self.key, self.rate, self._seed, self._view = key, rate, seed, x.shape
+        self._data, gate = fixed.encode_fixed(x, rate, *seed, *mirror, rectified)
+        self.gate: Tensor | None = gate if rectified else mirror[0]
+        self._pivot = mirror[1]
+
+    def buffers(self) -> tuple[Tensor, ...]:
+        """All but the gate, which is another form's."""
+        return (self._data,) if self._pivot is None else (self._data, self._pivot)
+
+    def decode(self, out: Tensor, *, derivation: Derivation = NOTHING) -> None:
+        seed, counter = self._seed
+        codec = self.rate, seed ^ scrambling.seed, counter, self.gate, self._pivot
+        fixed.decode_fixed(memory(out, self._view), *codec, self._data, *derivation)

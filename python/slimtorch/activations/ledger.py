@@ -11,18 +11,21 @@ _Rows = defaultdict[tuple[str, str, str], list[int]]  # (layer, form, reason): [
 class Entry:
     """One tensor's share of the rows, under the first layer that saved it."""
 
-    def __init__(self, rows: _Rows, layer: str) -> None:
-        self._rows, self._key = rows, (layer, "shape", "")
+    def __init__(self, rows: _Rows, totals: list[int], layer: str) -> None:
+        self.layer = layer
+        self._rows, self._totals, self._key = rows, totals, (layer, "shape", "")
         self._before = self._after = 0
         self._size: Size | None = None
 
     def add_before(self, nbytes: int) -> None:
         self._before += nbytes
         self._rows[self._key][0] += nbytes
+        self._totals[0] += nbytes
 
     def post(self, form: str, nbytes: int, size: Size | None = None, reason: str = "") -> None:
         """Replaces what the tensor costs with `nbytes`, and `size` once it is resolved."""
         self._move(-1)
+        self._totals[1] += nbytes - self._after
         self._key, self._after, self._size = (self._key[0], form, reason), nbytes, size
         self._move(1)
 
@@ -40,15 +43,16 @@ class Entry:
 class Ledger:
     def __init__(self) -> None:
         self._rows: _Rows = defaultdict(lambda: [0, 0])
+        self.totals = [0, 0]  # before and after, less the sizes that are unresolved
         self.unresolved: deque[Entry] = deque()  # whose sizes may still be on a GPU
 
     def entry(self, layer: str) -> Entry:
-        return Entry(self._rows, layer)
+        return Entry(self._rows, self.totals, layer)
 
-    def add_exact(self, layer: str, reason: str, before: int, after: int) -> None:
-        row = self._rows[layer, "exact", reason]
-        row[0] += before
-        row[1] += after
+    def add(self, layer: str, form: str, reason: str, before: int, after: int) -> None:
+        for counts in (self._rows[layer, form, reason], self.totals):
+            counts[0] += before
+            counts[1] += after
 
     def collect(self, wait: bool) -> None:
         while self.unresolved and self.unresolved[0].resolve(wait):

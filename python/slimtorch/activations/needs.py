@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 Triple = tuple[int, int, int]
 
@@ -14,17 +15,59 @@ class Exact:
 
 
 @dataclass(frozen=True)
-class Approximate:
-    """Its values, to within the context's threshold times min(share * spread, limit).
+class Tolerance:
+    """Under a threshold, an error of up to the threshold times min(share * spread, limit).
 
-    The spread is that of a channel. A channel is an index of `channel_dim`, or with `rows`, each
-    block of the dimensions from `channel_dim` on.
+    Under a budget, a rate of `floor` or more, in quarters of a bit a value.
     """
 
-    channel_dim: int
-    share: float = 1.0
+    share: float
+    floor: int
     limit: float = math.inf
-    rows: bool = False
+    bends: bool = False  # whether the limit is for a function's curvature, and binds its sources
+
+    def covers(self, other: "Tolerance") -> bool:
+        return self.share <= other.share and self.limit <= other.limit and self.floor >= other.floor
+
+    def __and__(self, other: "Tolerance") -> "Tolerance":
+        return Tolerance(
+            min(self.share, other.share),
+            max(self.floor, other.floor),
+            min(self.limit, other.limit),
+            self.bends or other.bends,
+        )
+
+
+# An error in a layer's input reaches one weight's gradient. The others reach all earlier layers.
+LAYER = Tolerance(1, 2)
+NORM = Tolerance(0.5, 8)
+GATED = Tolerance(0.5, 8, limit=1)  # masked scores have no gradient, but would swell the spread
+SMOOTH = Tolerance(1, 12, limit=0.25, bends=True)
+PRODUCT = Tolerance(0.25, 12, limit=0.5)
+SOFTMAX = Tolerance(0.1, 20)
+ATTENTION = Tolerance(0.15, 20)
+RECOMPUTED = Tolerance(0.03, 32)
+
+
+@dataclass(frozen=True)
+class Approximate:
+    """Its values, to within a tolerance. The spread is that of a channel.
+
+    A channel is an index of `dim`. By "rows" it is each block of the dimensions from `dim` on. By
+    "steps", `dim` is time, and a channel is each place in one step. With no `dim`, any will do.
+    """
+
+    tolerance: Tolerance
+    dim: int | None = None
+    by: Literal["index", "rows", "steps"] = "index"
+
+
+@dataclass(frozen=True)
+class Provisional:
+    """Exact until the op's result is seen to flow into a layer, and from then on `then`."""
+
+    then: Approximate
+    derived_only: bool = False  # and only if it can be rebuilt from the op's input
 
 
 @dataclass(frozen=True)
@@ -61,7 +104,8 @@ class Shape:
     """No values."""
 
 
-Need = Exact | Approximate | Between | Rectified | TwoValued | WindowIndices | Shape
+Lossless = Between | Rectified | TwoValued | WindowIndices
+Need = Exact | Approximate | Provisional | Lossless | Shape
 
 RECTIFIED, TWO_VALUED, SHAPE = Rectified(), TwoValued(), Shape()
 WEIGHT = Exact("a weight")

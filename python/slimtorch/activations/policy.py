@@ -14,18 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.activations.needs import (
+    GATED,
+    LAYER,
+    NORM,
+    PRODUCT,
     RECTIFIED,
     SHAPE,
+    SMOOTH,
+    SOFTMAX,
     STATISTICS,
     TWO_VALUED,
     WEIGHT,
     Approximate,
     Between,
     Need,
+    Provisional,
+    Tolerance,
     Triple,
     WindowIndices,
 )
-from slimtorch.activations.stash import Slot
+from slimtorch.activations.slot import Slot
 from slimtorch.ops.grouping import MAX_GROUP
 
 Node = Any
@@ -34,7 +42,7 @@ Rule = Callable[[Node], dict[str, Need]]
 _MIN_TERMS = 16
 
 
-def _saved(node: Node, place: str) -> Tensor:
+def saved(node: Node, place: str) -> Tensor:
     """A tensor that the node has just saved."""
     slot = _packed(node, place)
     assert isinstance(slot, Slot)
@@ -49,56 +57,73 @@ def _always(**needs: Need) -> Rule:
     return lambda _: needs
 
 
-_MAP = Approximate(channel_dim=1)
-_batch_norm = _always(
-    input=_MAP,
-    weight=WEIGHT,
-    **dict.fromkeys(("running_mean", "running_var", "result1", "result2"), STATISTICS),
-)
+MAP, FEATURES = Approximate(LAYER, 1), Approximate(LAYER, -1)
+
+
+def _trains(node: Node, argument: int) -> bool:
+    return node.next_functions[argument][0] is not None
+
+
+def _batch_norm(node: Node) -> dict[str, Need]:
+    statistics = dict.fromkeys(("running_mean", "running_var", "result1", "result2"), STATISTICS)
+    reads = _trains(node, 1) or getattr(node, "_saved_training", True)
+    return {"input": MAP if reads else SHAPE, "weight": WEIGHT, **statistics}
 
 
 def _convolution(node: Node) -> dict[str, Need]:
-    trains_weight = node.next_functions[1][0] is not None
-    return {"input": _MAP if trains_weight else SHAPE, "weight": WEIGHT}
+    return {"input": MAP if _trains(node, 1) else SHAPE, "weight": WEIGHT}
 
 
-def _normalised(x: Tensor, first_dim: int, channel_dim: int) -> dict[str, Need]:
-    """For a norm that scales each sample or token by its own spread, over `first_dim` and on.
+def by_rows(x: Tensor, first_dim: int, channel_dim: int, tolerance: Tolerance) -> Approximate:
+    """For values that each sample or token scales by its own spread, over `first_dim` and on."""
+    if x.is_contiguous() and math.prod(x.shape[first_dim:]) >= MAX_GROUP:
+        return Approximate(tolerance, first_dim, "rows")
+    return Approximate(tolerance, channel_dim)
 
-    The error reaches all earlier layers, so it gets half the usual threshold.
-    """
-    rows = x.is_contiguous() and math.prod(x.shape[first_dim:]) >= MAX_GROUP
-    need = Approximate(first_dim if rows else channel_dim, share=0.5, rows=rows)
-    return {"input": need, "weight": WEIGHT, "result1": STATISTICS, "result2": STATISTICS}
+
+def _rms_norm(node: Node) -> dict[str, Need]:
+    need = by_rows(saved(node, "input"), -len(node._saved_normalized_shape), -1, NORM)
+    return {"input": need, "weight": WEIGHT, "result1": STATISTICS}
 
 
 def _layer_norm(node: Node) -> dict[str, Need]:
-    return _normalised(_saved(node, "input"), -len(node._saved_normalized_shape), -1)
+    return {**_rms_norm(node), "result2": STATISTICS}
 
 
 def _group_norm(node: Node) -> dict[str, Need]:
-    return _normalised(_saved(node, "input"), 2, 1)
+    need = by_rows(saved(node, "input"), 2, 1, NORM)
+    return {"input": need, "weight": WEIGHT, "result1": STATISTICS, "result2": STATISTICS}
 
 
-def _smooth(node: Node) -> dict[str, Need]:
-    """For an activation function, whose slope bends over a fixed range whatever the spread."""
-    return {"self": Approximate(1 if _saved(node, "self").ndim > 3 else -1, limit=0.25)}
+def _product(*places: str) -> Rule:
+    """Operands with no gradient history, such as masks and rotary tables, stay exact."""
+    need = Provisional(Approximate(PRODUCT))
+    return lambda node: {p: need for index, p in enumerate(places) if _trains(node, index)}
 
 
 def _scaling(node: Node) -> dict[str, Need]:
-    """For a gate or a scale, whose gradient sums over many values of what it multiplies.
-
-    The limit is for masked scores, whose fill value has no gradient but would swell the spread.
-    """
+    """For a gate or a scale, whose gradient sums over many values of what it multiplies."""
+    needs = _product("self", "other")(node)
     for place, (factor, output) in zip(("other", "self"), node.next_functions, strict=True):
         if factor is None:
             continue
-        x, shape = _saved(node, place), factor._input_metadata[output].shape
+        x, shape = saved(node, place), tuple(factor._input_metadata[output].shape)
         varying = [dim for dim in range(-len(shape), 0) if shape[dim] > 1]
         broadcast = len(shape) <= x.ndim and all(shape[dim] == x.size(dim) for dim in varying)
         if varying and broadcast and math.prod(shape) * _MIN_TERMS <= x.numel():
-            return {place: Approximate(varying[-1], share=0.5, limit=1)}
-    return {}
+            rows = shape == (*x.shape[:-1], 1)
+            return {place: by_rows(x, -1, -1, NORM) if rows else Approximate(GATED, varying[-1])}
+    return needs
+
+
+def _power(node: Node) -> dict[str, Need]:
+    return {"self": Provisional(Approximate(NORM))} if node._saved_exponent in (2, 3) else {}
+
+
+def _softmax(node: Node) -> dict[str, Need]:
+    x = saved(node, "result")
+    last = node._saved_dim in (x.ndim - 1, 2**64 - 1) and x.is_contiguous()
+    return {"result": Provisional(Approximate(SOFTMAX, -1, "rows"))} if last else {}
 
 
 def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:
@@ -108,7 +133,7 @@ def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:
 
 def _max_pool(dims: int, adaptive: bool = False) -> Rule:
     def rule(node: Node) -> dict[str, Need]:
-        size = _triple(_saved(node, "self").shape[-dims:], dims, 1)
+        size = _triple(saved(node, "self").shape[-dims:], dims, 1)
         window, stride, padding = size, (0, 0, 0), (0, 0, 0)
         if not adaptive:
             kernel = _triple(node._saved_kernel_size, dims, 1)
@@ -135,9 +160,18 @@ _RULES: dict[str, Rule] = {
     "BatchNormNoUpdateBackward0": _batch_norm,
     "NativeLayerNormBackward0": _layer_norm,
     "NativeGroupNormBackward0": _group_norm,
+    "FusedRmsNormBackward0": _rms_norm,
     **dict.fromkeys(
-        ("GeluBackward0", "MishBackward0", "SiluBackward0", "HardswishBackward0"), _smooth
+        ("GeluBackward0", "MishBackward0", "SiluBackward0", "HardswishBackward0"),
+        _always(self=Approximate(SMOOTH)),
     ),
+    **dict.fromkeys(
+        ("TanhBackward0", "SigmoidBackward0"),
+        _always(result=Provisional(Approximate(SMOOTH), derived_only=True)),
+    ),
+    "PowBackward0": _power,
+    "SoftmaxBackward0": _softmax,
+    "BmmBackward0": _product("self", "mat2"),
     "HardtanhBackward0": lambda node: {"self": Between(node._saved_min_val, node._saved_max_val)},
     "LeakyReluBackward0": _always(self=Between(0)),
     "LeakyReluBackward1": _always(result=Between(0)),
@@ -150,14 +184,14 @@ _RULES: dict[str, Rule] = {
 
 # Only the call tells which side of a matrix product is the weight.
 _PROJECTIONS: dict[str, Rule] = {
-    "AddmmBackward0": _always(mat1=Approximate(-1), mat2=WEIGHT),
-    "MmBackward0": _always(self=Approximate(-1), mat2=WEIGHT),
+    "AddmmBackward0": _always(mat1=FEATURES, mat2=WEIGHT),
+    **dict.fromkeys(("MmBackward0", "BmmBackward0"), _always(self=FEATURES, mat2=WEIGHT)),
 }
-_RULES_BY_CALL: dict[object, dict[str, Rule]] = {
-    F.linear: {**_PROJECTIONS, "BmmBackward0": _PROJECTIONS["MmBackward0"]},
-    F.multi_head_attention_forward: _PROJECTIONS,
-    **{mul: {"MulBackward0": _scaling} for mul in (torch.mul, Tensor.mul, Tensor.mul_)},
-}
+MULTIPLICATIONS = (torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__)
+RMS_NORMS = (F.rms_norm, torch.rms_norm)
+_SCALINGS = {*MULTIPLICATIONS, Tensor.mul_, *RMS_NORMS}
+_SCALING_RULES = {**_RULES, "MulBackward0": _scaling}
+_LAYER_RULES = {**_PROJECTIONS, "ConvolutionBackward0": _convolution}
 
 # Calls that save a single tensor. These need no node, which torch hides when they work in place
 # on a view.
@@ -167,21 +201,39 @@ SOLE_NEED: dict[object, Need] = {
     **dict.fromkeys((torch.dropout, torch.dropout_), TWO_VALUED),
 }
 
-# Calls whose first argument is an activation, and whose result is one even if it was a parameter.
-LAYERS = {
+_LAYERS = {
     F.linear,
     *(getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
 }
+# These are layers when a weight is on the right. The number is the place of the left operand.
+_MATRIX_PRODUCTS: dict[object, int] = {
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), 0),
+    **dict.fromkeys((torch.addmm, Tensor.addmm), 1),
+}
+
+
+def layer_operands(
+    func: object, args: Sequence[Any], kwargs: dict[str, Any], is_weight: Callable[[Any], bool]
+) -> tuple[Any, Any] | None:
+    """The input and the weight, if the call is a convolution or a projection."""
+    if func in _LAYERS:
+        x, weight, *_ = *args, *(kwargs[name] for name in ("input", "weight")[len(args) :])
+        return x, weight
+    place = _MATRIX_PRODUCTS.get(func)
+    if place is None or len(args) < place + 2:
+        return None
+    x, weight = args[place : place + 2]
+    return (x, weight) if is_weight(weight) and weight.ndim == 2 and not is_weight(x) else None
 
 
 def needs_in_call(
-    func: object, outputs: Sequence[Tensor], first_node: int
-) -> Iterator[tuple[object, Need]]:
-    """What the pack hook returned for each tensor that a rule covers, and the rule's verdict.
+    func: object, is_layer: bool, outputs: Sequence[Tensor], first_node: int
+) -> Iterator[tuple[object, Need, Node]]:
+    """What the pack hook returned for each tensor that a rule covers, its need, and its reader.
 
     The call's nodes are those behind its outputs with sequence numbers from `first_node` on.
     """
-    rules = _RULES_BY_CALL.get(func, _RULES)
+    rules = _LAYER_RULES if is_layer else _SCALING_RULES if func in _SCALINGS else _RULES
     nodes: list[Node] = [output.grad_fn for output in outputs]
     seen = set()
     while nodes:
@@ -192,13 +244,4 @@ def needs_in_call(
         nodes += [before for before, _ in node.next_functions]
         if rule := rules.get(type(node).__name__):
             for place, need in rule(node).items():
-                yield _packed(node, place), need
-
-
-def copied_input(func: object, argument: Tensor, saved: Tensor) -> bool:
-    """Whether the saved input of a call is a cast or reshaped copy of its first argument."""
-    return (
-        func in LAYERS
-        and saved.untyped_storage() is not argument.untyped_storage()
-        and saved.numel() == argument.numel()
-    )
+                yield _packed(node, place), need, node

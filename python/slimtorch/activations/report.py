@@ -11,7 +11,7 @@ class Row:
     """The tensors that one layer was first to save, and that are stored in one form."""
 
     layer: str
-    form: str  # "packed", "mask", "indices", "shape" or "exact"
+    form: str  # "packed", "mask", "indices", "derived", "shape" or "exact"
     reason: str  # why they are exact
     bytes_before: int
     bytes_after: int

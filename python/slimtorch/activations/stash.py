@@ -1,186 +1,205 @@
-"""Holds a saved tensor once, in the smallest forms that serve all the ops that saved it."""
+"""Holds a value once, in the smallest forms that serve all the ops that saved it."""
 
-import math
+import weakref
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from slimtorch.activations.forms import Indices, Mask
+from slimtorch.activations.forms import Fixed, Gate, Indices, Mask, scrambling
 from slimtorch.activations.ledger import Entry
 from slimtorch.activations.needs import (
     RECTIFIED,
     SHAPE,
     Approximate,
-    Between,
+    Lossless,
     Need,
-    Rectified,
-    TwoValued,
+    Provisional,
+    Tolerance,
     WindowIndices,
 )
+from slimtorch.activations.slot import Slot, unchanged
+from slimtorch.activations.values import Fused, Layout, Recipe, Value
 from slimtorch.ops import streams
-from slimtorch.ops.grouping import Grouping, is_dense, memory, row_runs, runs
-from slimtorch.ops.method import DIFFERENCES, Method
+from slimtorch.ops.derivation import Derivation
+from slimtorch.ops.grouping import Grouping, is_dense, runs
+from slimtorch.ops.method import Method
 from slimtorch.ops.packed import PackedTensor
-from slimtorch.ops.spread import channel_thresholds
-
-# A collapsed group is biased, so only those that are flat well within the bound collapse.
-_METHOD = Method(difference=DIFFERENCES.index("max-min"))
-
-
-class Slot:
-    """What one autograd node holds in place of one tensor: the tensor itself, until `release`."""
-
-    __slots__ = ("has_history", "need", "shape", "stash", "strides", "tensor", "version")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor.detach()
-        self.version = tensor._version
-        self.has_history = tensor.grad_fn is not None
-        self.stash: Stash | None = None
-
-    def release(self, stash: "Stash", need: Need) -> None:
-        self.stash, self.need = stash, need
-        self.shape, self.strides = self.tensor.shape, self.tensor.stride()
-        del self.tensor
-
-    @_disable_dynamo
-    def restore(self) -> Tensor:
-        if self.stash is None:
-            return _unchanged(self.tensor, self.version)
-        return self.stash.restore(self)
-
-
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    """torch's own check, which saved-tensor hooks switch off."""
-    if tensor._version != version:
-        shape = "" if tensor.is_nested else f" of shape {list(tensor.shape)}"
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a {tensor.dtype} tensor{shape} is at version {tensor._version}; "
-            f"expected version {version} instead."
-        )
-    return tensor
 
 
 class Stash:
-    """One stretch of memory, or one slice of it, at one version.
+    """It holds the tensor until the store settles it, and for good if a reader needs it exact.
 
     Its work runs on the stream of the first op that saved it, where it is known to be ready.
     """
 
-    def __init__(self, x: Tensor, entry: Entry) -> None:
-        self.entry = entry
+    def __init__(self, value: Value, like: Tensor, device: torch.device, entry: Entry) -> None:
+        self.value, self.entry, value.stash = value, entry, self
+        self.dense, self.dtype, self.device = is_dense(like), like.dtype, device
+        self.stream = streams.current(device)
+        self.tensor: Tensor | None = None
+        self.version = 0
         self.exact = False
-        self._dtype, self._device, self._dense = x.dtype, x.device, is_dense(x)
-        self._stream = streams.current(self._device)
-        self._tensor: Tensor | None = None  # exact, or a ReLU's output that awaits the next op
-        self._version = 0
-        self._forms: dict[Need, Mask | Indices] = {}
-        self._packed: PackedTensor | None = None
-        self._grouping: Grouping | None = None
-        self._tolerance = math.inf, math.inf  # the share and the limit of `_packed`
+        self.holds = 0  # provisional readers that are not yet confirmed
+        self.is_read = False  # for its values, by an op of its own
+
+        self.rectified = False  # whether a ReLU needs its zeros
+        self.wanted: Tolerance | None = None
+        self.grouping: Grouping | None = None
+        self.any_grouping = True  # whether no reader insists on `grouping`
+        self.bend: tuple[Derivation, float] | None = None  # a limit that holds behind a norm
+        self.mirror: Derivation | None = None  # a norm and the gate of the ReLU behind it
+
+        self.met: Tolerance | None = None
+        self.forms: dict[Need, Mask | Gate | Indices] = {}
+        self.codes: PackedTensor | Fixed | None = None
+        self._recipe: Recipe | None = None
+        self._sources: list[Stash] = []
+        self._lent: tuple[Tensor, streams.Stream | None] | None = None
+
+    def hold(self, x: Tensor) -> None:
+        self.tensor, self.version = x, x._version
 
     def keep(self, x: Tensor, reason: str, nbytes: int) -> None:
         """From now on every reader gets `x` itself, which costs `nbytes`."""
-        self.exact, self._packed, self._forms = True, None, {}
-        self._tensor, self._version = x, x._version
+        self.hold(x)
+        self.exact, self.forms = True, {}
+        self.codes, self._recipe, self._sources = None, None, []
         self.entry.post("exact", nbytes, reason=reason)
 
-    def postpone_mask(self, x: Tensor) -> None:
-        """Holds a ReLU's output until `settle`, so that mask and values can take one pass."""
-        self._tensor, self._version = x, x._version
+    def want(self, tolerance: Tolerance) -> None:
+        self.wanted = tolerance if self.wanted is None else self.wanted & tolerance
 
-    def settle(self) -> None:
-        x = self._tensor
-        if self.exact or x is None:
+    def add_lossless(self, x: Tensor, need: Lossless) -> None:
+        if need not in self.forms:
+            with streams.on(self.stream):
+                x = self.readable(x)
+                is_indices = isinstance(need, WindowIndices)
+                self.forms[need] = Indices(x, need) if is_indices else Mask(x, need)  # type: ignore[arg-type]
+        self.post()
+
+    def readable(self, x: Tensor) -> Tensor:
+        streams.protect(x, self.stream)
+        return x if self.dense else x.clone()
+
+    def store(self, codes: PackedTensor | Fixed) -> None:
+        self.codes, self._recipe, self._sources = codes, None, []
+        self.tensor, self.met = None, self.wanted
+        self.post()
+
+    def derive(self, recipe: Recipe, sources: list["Stash"]) -> None:
+        self.codes, self._recipe, self._sources = None, recipe, sources
+        self.tensor, self.met = None, self.wanted
+        self.post()
+
+    def roots(self) -> list["Stash"]:
+        """The stashes whose stored values it comes from."""
+        return [root for source in self._sources for root in source.roots()] or [self]
+
+    def post(self) -> None:
+        if self.holds:
             return
-        if x._version == self._version:
-            self._tensor = None
-            self.add_lossless(x, RECTIFIED)
+        nbytes = sum(buffer.nbytes for form in self.forms.values() for buffer in form.buffers())
+        if isinstance(self.codes, PackedTensor):
+            self.entry.post("packed", nbytes, self.codes.pending_size())
+        elif self.codes is not None:
+            self.entry.post("packed", nbytes + sum(b.nbytes for b in self.codes.buffers()))
+        elif self._recipe is not None:
+            self.entry.post("derived", nbytes)
         else:
-            self.exact = True  # and backward will raise
-            self.entry.post("exact", x.nbytes, reason="changed in place")
-
-    def add_lossless(
-        self, x: Tensor, need: Between | Rectified | TwoValued | WindowIndices
-    ) -> None:
-        if need in self._forms or (need is RECTIFIED and self._packed is not None):
-            return
-        with streams.on(self._stream):
-            x = self._readable(x)
-            self._forms[need] = (
-                Indices(x, need) if isinstance(need, WindowIndices) else Mask(x, need)
-            )
-        self._post()
-
-    def add_approximate(self, x: Tensor, need: Approximate, threshold: float, seed: int) -> bool:
-        """Returns False if the tensor is packed already, along other channels."""
-        like = x if self._dense else torch.empty_like(x, device="meta")
-        grouping = row_runs(like, need.channel_dim) if need.rows else runs(like, need.channel_dim)
-        if self._packed is not None and grouping != self._grouping:
-            return False
-        tolerance = min(need.share, self._tolerance[0]), min(need.limit, self._tolerance[1])
-        if tolerance != self._tolerance:  # the first reader, or a stricter one
-            scale, limit = (threshold and threshold * factor for factor in tolerance)
-            with streams.on(self._stream):
-                x = self._readable(x)
-                thresholds = channel_thresholds(memory(x, grouping.shape), scale, limit)
-                self._packed = PackedTensor(
-                    x, grouping, thresholds, grouping.shape[2], _METHOD, seed
-                )
-            self._grouping, self._tolerance, self._tensor = grouping, tolerance, None
-            if self._forms:
-                self._forms.pop(RECTIFIED, None)
-            self._post()
-        return True
-
-    def trim(self, wait: bool) -> bool:
-        """As `PackedTensor.trim`."""
-        return self._packed is None or self._packed.trim(wait)
+            self.entry.post(next(iter(self.forms.values())).name if self.forms else "shape", nbytes)
 
     def restore(self, slot: Slot) -> Tensor:
-        if self._tensor is not None:
-            return _unchanged(self._tensor, self._version).as_strided(slot.shape, slot.strides)
-        out = self._empty(slot)
+        layout = Layout(slot.shape, slot.strides, self.dtype)
         if slot.need is SHAPE:
-            return out
-        if slot.need is RECTIFIED:
-            return out.copy_(self.rectify(slot, torch.ones_like(out)))
-        dense = out if self._dense else torch.empty_like(out)
-        self._holder(slot.need).decode(dense)
-        return out if self._dense else out.copy_(dense)
+            return layout.empty(self.device)
+        if slot.need is RECTIFIED and self.tensor is None:
+            out = layout.empty(self.device)
+            return out.copy_(self.gate(slot, torch.ones_like(out)))
+        mask = None if isinstance(slot.need, Approximate | Provisional) else slot.need
+        values = self._read(layout, mask)
+        if mask is None and not scrambling.seed:
+            self._lent = None
+        if self.dense or values.stride() == slot.strides:
+            return values
+        return layout.empty(self.device).copy_(values)
 
-    def rectify(self, slot: Slot, gradient: Tensor) -> Tensor:
+    def has_mask(self, need: Need) -> bool:
+        return need in self.forms or self.tensor is None
+
+    def gate(self, slot: Slot, gradient: Tensor) -> Tensor:
         """The backward of the ReLU whose output this is, straight from the stored mask."""
-        if self._tensor is not None:
-            return torch.ops.aten.threshold_backward(gradient, self.restore(slot), 0)
-        out = self._empty(slot) if self._dense else torch.empty_like(self._empty(slot))
+        out = self._empty(Layout(slot.shape, slot.strides, self.dtype))
         if gradient.stride() != out.stride():
             gradient = torch.empty_like(out).copy_(gradient)
-        holder = self._holder(RECTIFIED)
-        assert not isinstance(holder, Indices)
+        holder = self._form(slot.need) if slot.need in self.forms else self.codes
+        assert isinstance(holder, Mask | Gate | PackedTensor)
         holder.decode(out, gradient)
         return out
 
-    def _empty(self, slot: Slot) -> Tensor:
-        return torch.empty_strided(slot.shape, slot.strides, dtype=self._dtype, device=self._device)
+    def _empty(self, layout: Layout) -> Tensor:
+        """Dense, in the order of the stored values."""
+        if self.dense:
+            return layout.empty(self.device)
+        return torch.empty_like(layout.empty("meta"), device=self.device)
 
-    def _holder(self, need: Need) -> Mask | Indices | PackedTensor:
-        if self._forms and (form := self._forms.get(need)):
-            streams.follow(self._stream, form.buffers())
-            return form
-        assert self._packed is not None
-        return self._packed
+    def _form(self, need: Need) -> Mask | Gate | Indices:
+        streams.follow(self.stream, self.forms[need].buffers())
+        return self.forms[need]
 
-    def _readable(self, x: Tensor) -> Tensor:
-        streams.protect(x, self._stream)
-        return x if self._dense else x.clone()
-
-    def _post(self) -> None:
-        forms = self._forms.values()
-        nbytes = sum(buffer.nbytes for form in forms for buffer in form.buffers())
-        if self._packed is None:
-            self.entry.post(next(iter(forms)).name, nbytes)
+    def _read(self, layout: Layout, mask: Need | None = None) -> Tensor:
+        if mask is not None and mask in self.forms:
+            self._form(mask).decode(out := self._empty(layout))
+            return out
+        if self.tensor is not None:
+            return unchanged(self.tensor, self.version).as_strided(layout.shape, layout.strides)
+        if self._lent and self._lent[1] == streams.current(self.device) and not scrambling.seed:
+            values = self._lent[0]
+        elif self._recipe is not None:
+            values = self._rebuild(self._recipe)
         else:
-            self.entry.post("packed", nbytes, self._packed.pending_size())
+            return self._decode(self._empty(layout), Derivation())
+        return values.as_strided(layout.shape, layout.strides) if self.dense else values
+
+    def _decode(self, out: Tensor, derivation: Derivation) -> Tensor:
+        assert self.codes is not None
+        if self.stream is not None:
+            streams.follow(self.stream, [*self.codes.buffers(), *derivation.tensors()])
+        self.codes.decode(out, derivation=derivation)
+        return out
+
+    def _rebuild(self, recipe: Recipe) -> Tensor:
+        step, operands, layout = recipe
+        streams.follow(self.stream, ())
+        if isinstance(step, Fused):
+            [source] = self._sources
+            if isinstance(source.codes, Fixed) and source.tensor is None:  # decodes to any dtype
+                return source._decode(layout.empty(self.device), step.derivation)
+            out = layout._replace(dtype=source.dtype).empty(self.device)
+            if source.codes is not None and source.tensor is None:
+                return source._decode(out, step.derivation).to(layout.dtype)
+            # The source is exact. A lossless copy takes it through the same kernel.
+            out.copy_(source._read(operands[0].layout))
+            grouping, zero = step.grouping or runs(out, None), out.new_zeros(2, 1).float()
+            lossless = PackedTensor(out, grouping, zero, 1, Method(), 0)
+            return lossless.decode(out, derivation=step.derivation).to(layout.dtype)
+
+        pairs = zip(self._sources, operands, strict=True)
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            values = step.function(*(source._lend(*operand[1:]) for source, operand in pairs))
+        if Layout.of(values) == layout:
+            return values
+        return layout.empty(self.device).copy_(values)
+
+    def _lend(self, layout: Layout, mask: Need | None) -> Tensor:
+        """Values for a recipe. They are kept for this stash's own reader, whose turn comes next."""
+        values = self._read(layout, mask)
+        lasting = mask is None and self.is_read and self.tensor is None and not scrambling.seed
+        if lasting and self._lent is None and torch._C._current_graph_task_id() >= 0:
+            self._lent, reference = (values, streams.current(self.device)), weakref.ref(self)
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: _recall(reference()))
+        return values
+
+
+def _recall(stash: Stash | None) -> None:
+    if stash is not None:
+        stash._lent = None

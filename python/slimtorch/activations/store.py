@@ -1,14 +1,13 @@
-"""Turns each saved tensor and its reader's need into a stash, one for each stretch of memory."""
+"""Turns each saved tensor and its reader's need into a stash, one for each value."""
 
 import weakref
-from collections import deque
-from collections.abc import Hashable
+from typing import Protocol
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch.nn import Parameter
+from torch import Tensor
 
-from slimtorch.activations.forms import Indices
+from slimtorch.activations import deriving, recipes
+from slimtorch.activations.forms import Gate, Indices
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import (
     EXCLUDED,
@@ -19,19 +18,31 @@ from slimtorch.activations.needs import (
     Approximate,
     Exact,
     Need,
+    Provisional,
     Shape,
     WindowIndices,
 )
-from slimtorch.activations.stash import Slot, Stash
+from slimtorch.activations.slot import Slot
+from slimtorch.activations.stash import Stash
+from slimtorch.activations.values import MIN_VALUES, Layout, Memories, Memory, Operand, Value
 from slimtorch.ops import streams
-from slimtorch.ops.grouping import is_dense
+from slimtorch.ops.grouping import Grouping, is_dense, row_runs, runs, step_runs
 from slimtorch.ops.library import FLOAT_DTYPES
-from slimtorch.ops.seeds import fresh_seed
 
-MIN_VALUES = 4096  # in a tensor
 MIN_POSITIONS = 8  # in a channel
-SCRATCH_BUDGET = 2  # times the largest tensor, for GPU packs whose sizes are on the way
+_MOST_PENDING = 8
 _IMAGE_CHANNELS = 4
+
+
+class Coder(Protocol):
+    """Chooses each tensor's precision, and packs it."""
+
+    is_lossless: bool
+    has_fixed_sizes: bool
+
+    def pack(self, stashes: list[Stash]) -> None: ...
+
+    def catch_up(self, closing: bool) -> None: ...
 
 
 def _overlaps(x: Tensor) -> bool:
@@ -43,13 +54,15 @@ def _overlaps(x: Tensor) -> bool:
     return False
 
 
-def _region(x: Tensor) -> Hashable:
-    """Equal for two views of one storage that show the same values."""
-    extent = x.numel() if is_dense(x) else (x.shape, x.stride())
-    return x.storage_offset(), extent, x.dtype, x._version
+def _grouping(x: Tensor, need: Approximate) -> Grouping:
+    like = x if is_dense(x) else torch.empty_like(x, device="meta")
+    if need.dim is None:
+        dim = 1 if x.ndim > 3 else -1
+        return runs(like, dim if x.numel() >= 8 * MIN_POSITIONS * x.size(dim) else None)
+    return {"index": runs, "rows": row_runs, "steps": step_runs}[need.by](like, need.dim)
 
 
-def _feasible(slot: Slot, need: Need) -> Need:
+def _feasible(slot: Slot, need: Need, has_fixed_sizes: bool) -> Need:
     """The need as it will be met."""
     x = slot.tensor
     if x.dtype == torch.bool and need is not EXCLUDED:
@@ -62,136 +75,185 @@ def _feasible(slot: Slot, need: Need) -> Need:
         return SMALL
     if not is_dense(x) and _overlaps(x):
         return Exact("an expanded tensor")
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return Exact("CUDA graph capture")
+    if not has_fixed_sizes and streams.is_capturing(x.device):
+        return Exact("CUDA graph capture without ratio=")
     if isinstance(need, WindowIndices):
         return need if Indices.suits(x, need) else Exact("indices in an unusual layout")
     if x.dtype not in (*FLOAT_DTYPES, torch.bool) and not isinstance(need, Shape):
         return Exact(f"dtype {x.dtype}")
-    if isinstance(need, Approximate):
-        channels = x.size(need.channel_dim)
-        if x.numel() < MIN_POSITIONS * channels and not need.rows:
+    lossy = need.then if isinstance(need, Provisional) else need
+    if isinstance(lossy, Approximate) and lossy.dim is not None:
+        size = x.size(lossy.dim)
+        if lossy.by == "index" and x.numel() < MIN_POSITIONS * size:
             return SMALL
-        if channels <= _IMAGE_CHANNELS and not slot.has_history:
+        if lossy.by == "rows" and x.shape[lossy.dim :].numel() < 2 * MIN_POSITIONS:
+            return SMALL
+        if size <= _IMAGE_CHANNELS and not slot.has_history:
             return Exact("the network's input")
     return need
 
 
-class _Storage:
-    """What is known of a storage that was made inside the context."""
-
-    __slots__ = ("counted", "from_weights", "pinned", "stashes")
-
-    def __init__(self, from_weights: bool = False) -> None:
-        self.from_weights = from_weights
-        self.counted = False
-        self.pinned = False  # all of it is held for an exact reader
-        self.stashes: weakref.WeakValueDictionary[Hashable, Stash] = weakref.WeakValueDictionary()
-
-
 class Store:
-    def __init__(self, threshold: float, ledger: Ledger) -> None:
-        self._threshold, self._ledger = threshold, ledger
-        self._seed = fresh_seed()
-        # Keyed by the storage object, which unlike its address is never used again.
-        self._made: weakref.WeakKeyDictionary[UntypedStorage, _Storage | None]
-        self._made = weakref.WeakKeyDictionary()
-        self._postponed: list[weakref.ref[Stash]] = []
-        self._untrimmed: deque[tuple[weakref.ref[Stash], int]] = deque()
-        self._scratch = self._largest = 0
+    def __init__(self, coder: Coder, ledger: Ledger) -> None:
+        self.coder, self.ledger, self.memories = coder, ledger, Memories()
+        self._pending: weakref.WeakKeyDictionary[Stash, None] = weakref.WeakKeyDictionary()
 
-    def note_made(self, storage: UntypedStorage, from_weights: bool = False) -> None:
-        self._made.setdefault(storage, _Storage(from_weights=True) if from_weights else None)
+    def save(
+        self,
+        slot: Slot,
+        need: Need,
+        layer: str,
+        reader: str = "",
+        *,
+        original: Operand | None = None,
+        gate: Gate | None = None,
+        stands_in: bool = False,
+    ) -> Stash | None:
+        """Returns the stash that the slot now reads, if any.
 
-    def is_weight(self, x: Tensor) -> bool:
-        """Whether `x` is a parameter, a view of one, or computed from nothing else."""
-        if isinstance(x, Parameter) or isinstance(x._base, Parameter):
-            return True
-        known = self._made.get(x.untyped_storage())
-        return known is not None and known.from_weights
-
-    def _known(self, storage: UntypedStorage) -> _Storage | None:
-        """None for a storage from before the context, which is the caller's."""
-        if storage not in self._made:
-            return None
-        known = self._made[storage]
-        if known is None:
-            known = self._made[storage] = _Storage()
-        return known
-
-    def save(self, slot: Slot, need: Need, layer: str, source: Tensor | None = None) -> None:
-        """`source` is the argument of which the call saved a cast or reshaped copy, if any."""
+        `original` is the argument of which the call saved a copy. `gate` is the mask that the need
+        asks for, ready made. With `stands_in`, plain training saves another tensor of this size.
+        """
         x = slot.tensor
-        known = self._known(storage := x.untyped_storage())
+        known = self.memories.of(x)
         if known is None or known.pinned:
-            return
-        nbytes = storage.nbytes()
-        before, known.counted = 0 if known.counted else nbytes, True
-        if known.from_weights and isinstance(need, Approximate):
+            return None
+        nbytes = x.untyped_storage().nbytes()
+        before = x.nbytes if stands_in else 0 if known.counted else nbytes
+        known.counted |= not stands_in
+        if self._can_recast(known, slot, need):
+            self.ledger.add(layer, "derived", "", before, 0)
+            slot.release(known.recast, need)  # type: ignore[arg-type]
+            return None
+        if known.from_weights and isinstance(need, Approximate | Provisional):
             need = WEIGHT
-        need = _feasible(slot, need)
+        need = _feasible(slot, need, self.coder.has_fixed_sizes)
         if isinstance(need, Exact):
             self._pin(known, x, need.reason, layer, before, nbytes)
-            return
+            return None
 
-        home, key = known, _region(x)
-        if source is not None and isinstance(need, Approximate):
-            home = self._known(source.untyped_storage()) or known
-            key = (_region(source), source.shape, source.stride(), x.shape, x.stride(), x.dtype)
-        stash = home.stashes.get(key)
-        if stash is None:
-            stash = home.stashes[key] = Stash(x, self._ledger.entry(layer))
+        stash = self._stash(known, x, original if isinstance(need, Approximate) else None, layer)
         stash.entry.add_before(before)
-        if stash.exact or self._add(stash, x, need):
-            # Plain training holds x until backward, which hides a stream that is still reading it.
-            streams.protect(x, streams.current(x.device))
-            slot.release(stash, need)
-        else:
+        if not (stash.exact or self._add(stash, x, need, gate, reader)):
             known.pinned = True
             stash.keep(x, "read along two different dimensions", nbytes)
+            return None
+        # Plain training holds x until backward, which hides a stream that is still reading it.
+        streams.protect(x, streams.current(x.device))
+        slot.release(stash, need)
+        return stash
+
+    @staticmethod
+    def _can_recast(known: Memory, slot: Slot, need: Need) -> bool:
+        if known.recast is None or need is EXCLUDED:
+            return False
+        x = slot.tensor
+        return not (x._version or x.storage_offset()) and known.recast.is_current()
+
+    def _stash(self, known: Memory, x: Tensor, original: Operand | None, layer: str) -> Stash:
+        if original is None or original.layout == Layout.of(x):
+            value = known.value(x) if original is None else original.value
+            return value.stash or Stash(value, x, x.device, self.ledger.entry(layer))
+        copies, key = original.value.copies, (original.layout, Layout.of(x))
+        if key in copies and (stash := copies[key]()):
+            return stash
+        stash = Stash(Value(), x, x.device, self.ledger.entry(layer))
+        if stash.dense and not self.coder.is_lossless:
+            stash.value.follow(recipes.copy_of(original, x))
+        copies[key] = weakref.ref(stash)
+        return stash
 
     def _pin(
-        self, known: _Storage, x: Tensor, reason: str, layer: str, before: int, nbytes: int
+        self, known: Memory, x: Tensor, reason: str, layer: str, before: int, nbytes: int
     ) -> None:
         """An exact reader holds all of a storage, so any other form of its tensor is waste."""
         known.pinned = True
-        stash = known.stashes.get(_region(x)) if known.stashes else None
+        stash = known.value(x).stash if known.values else None
         if stash is None or stash.exact:
-            self._ledger.add_exact(layer, reason, before, nbytes)
+            self.ledger.add(layer, "exact", reason, before, nbytes)
         else:
+            stash.entry.add_before(before)
             stash.keep(x, reason, nbytes)
 
-    def _add(self, stash: Stash, x: Tensor, need: Need) -> bool:
-        if isinstance(need, Approximate):
-            self._seed = (self._seed + 0x9E3779B97F4A7C15) % 2**63
-            if not stash.add_approximate(x, need, self._threshold, self._seed):
-                return False
-            self._untrimmed.append((weakref.ref(stash), x.nbytes))
-            self._scratch += x.nbytes
-            self._largest = max(self._largest, x.nbytes)
-        elif need is RECTIFIED:
-            stash.postpone_mask(x)
-            self._postponed.append(weakref.ref(stash))
-        elif not isinstance(need, Exact | Shape):
+    def _add(self, stash: Stash, x: Tensor, need: Need, gate: Gate | None, reader: str) -> bool:
+        """Returns False if the tensor is grouped already, along other channels."""
+        if isinstance(need, Provisional):
+            stash.hold(x)
+            stash.holds += 1
+            stash.is_read = True
+            stash.entry.post("exact", x.nbytes, reason=f"read by {reader}")
+        elif isinstance(need, Approximate):
+            stash.is_read = True
+            return self._approximate(stash, x, need)
+        elif isinstance(need, Exact | Shape):
+            pass
+        elif gate is not None:
+            stash.forms[need] = gate
+            stash.post()
+        elif need is RECTIFIED:  # waits for the next op, so that mask and values take one pass
+            stash.rectified = True
+            self._postpone(stash, x)
+        else:
             stash.add_lossless(x, need)
-        self._ledger.unresolved.append(stash.entry)
         return True
 
-    def catch_up(self, postponed: int = 0, closing: bool = False) -> None:
-        """Settles all but the newest `postponed` masks, and frees the GPU's scratch buffers.
+    def _approximate(self, stash: Stash, x: Tensor, need: Approximate) -> bool:
+        if need.dim is not None:
+            grouping = _grouping(x, need)
+            if grouping != stash.grouping:
+                if not stash.any_grouping:
+                    return False
+                stash.grouping, stash.met = grouping, None
+            stash.any_grouping = False
+        stash.want(need.tolerance)
+        if stash.met is None or stash.tensor is not None or not stash.met.covers(need.tolerance):
+            self._postpone(stash, x)
+        return True
 
-        The host waits for a size only when scratch is over its budget or the context is closing,
-        and never for the newest, so the GPU always has work queued behind the size awaited.
-        """
-        while len(self._postponed) > postponed:
-            if stash := self._postponed.pop(0)():
-                stash.settle()
-        while self._untrimmed:
-            reference, nbytes = self._untrimmed[0]
-            pressed = closing or self._scratch > SCRATCH_BUDGET * self._largest
-            stash = reference()
-            if stash is not None and not stash.trim(wait=pressed and len(self._untrimmed) > 1):
-                break
-            self._untrimmed.popleft()
-            self._scratch -= nbytes
-        self._ledger.collect(wait=False)
+    def _postpone(self, stash: Stash, x: Tensor) -> None:
+        if stash.tensor is None:
+            stash.hold(x)
+        self._pending[stash] = None
+
+    def confirm(self, stash: Stash, need: Provisional) -> None:
+        x, tolerance = stash.tensor, need.then.tolerance
+        if stash.exact or x is None:
+            return
+        if need.derived_only and not deriving.can_follow(stash.value.recipe, tolerance):
+            return
+        if self._approximate(stash, x, need.then):
+            stash.holds -= 1
+
+    def is_crowded(self) -> bool:
+        return len(self._pending) > _MOST_PENDING
+
+    def settle(self, closing: bool = False) -> None:
+        """Gives every pending stash its form: derived values first, as they bind their sources."""
+        pending = sorted(self._pending, key=lambda stash: -stash.value.depth)
+        self._pending.clear()
+        to_pack = [stash for stash in pending if self._needs_codes(stash)]
+        if to_pack:
+            self.coder.pack(to_pack)
+            self.ledger.unresolved.extend(stash.entry for stash in to_pack)
+        self.coder.catch_up(closing)
+        self.ledger.collect(wait=False)
+
+    def _needs_codes(self, stash: Stash) -> bool:
+        x = stash.tensor
+        if x is None or stash.exact or stash.holds:
+            return False
+        if x._version != stash.version:
+            stash.exact = True  # and backward will raise
+            stash.entry.post("exact", x.nbytes, reason="changed in place")
+            return False
+        derived = stash.wanted is not None and deriving.can_follow(stash.value.recipe, stash.wanted)
+        if stash.wanted is not None and not derived:
+            stash.grouping = stash.grouping or _grouping(x, Approximate(stash.wanted))
+            stash.post()
+            return True
+        if stash.rectified:
+            stash.add_lossless(x, RECTIFIED)
+        if derived:
+            deriving.follow(stash, self.ledger)
+        stash.tensor = None
+        return False

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from slimtorch.activations import measure
-from slimtorch.activations.context import DEFAULT_THRESHOLD, compress_activations
+from slimtorch.activations.context import compress_activations
 from slimtorch.activations.layers import Selector
+from slimtorch.activations.planner import FIRST_PROBES
 from slimtorch.activations.report import Report
 from slimtorch.tables import megabytes, table, times
 
@@ -83,7 +84,8 @@ def check(
     model: nn.Module,
     loss_fn: Callable[[nn.Module], Tensor],
     *,
-    threshold: float = DEFAULT_THRESHOLD,
+    threshold: float | None = None,
+    ratio: float | None = None,
     exclude: Selector | Iterable[Selector] = (),
 ) -> CheckResult:
     """Runs a few training steps with and without compression, and compares them.
@@ -105,7 +107,7 @@ def check(
         raise ValueError("model has no parameter that requires grad")
     contexts = (
         compress_activations(enabled=False),
-        compress_activations(threshold, exclude=exclude),
+        compress_activations(threshold, ratio=ratio, exclude=exclude),
     )
     values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in state}
     device = next(iter(trained.values())).device
@@ -136,6 +138,8 @@ def check(
         with _undone(model, values):
             return measure.seconds(lambda: backward(forward(context)), device)
 
+    for _ in range(0 if ratio is None else FIRST_PROBES):
+        timed(contexts[1])
     (exact, plain), (approximate, slim) = map(first_steps, contexts)
     rounds = [[timed(context) for context in contexts] for _ in range(_TIMED_STEPS)]
     plain_time, slim_time = map(statistics.median, zip(*rounds, strict=True))

@@ -85,6 +85,13 @@ def row_runs(x: Tensor, first_dim: int) -> Grouping:
     return Grouping((1, x.numel() // length, length), (min(length, MAX_GROUP),))
 
 
+def step_runs(x: Tensor, time_dim: int) -> Grouping:
+    """Runs along `time_dim` of the dense `x`, a channel being each place in one step's memory."""
+    channels = x.stride(time_dim) if x.size(time_dim) > 1 else 1
+    steps = x.numel() // channels
+    return Grouping((steps, channels, 1), (min(steps, MAX_GROUP),))
+
+
 def window_of(x: Tensor, group: int | Sequence[int]) -> list[int]:
     """The extent of the window `group` in every dimension of `x`."""
     given = list(group) if isinstance(group, Sequence) else [group]

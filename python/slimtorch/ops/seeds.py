@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import threading
+from collections.abc import Iterator
 
 import torch
+from torch import distributed
 
 _local = threading.local()
 
@@ -19,10 +21,17 @@ def _seeding() -> object:
 
 
 def fresh_seed() -> int:
-    """A hash of the generator's state and of how many seeds that state has given this thread."""
+    """A hash of the generator's state, the seeds that it has given this thread, and the rank."""
     state = torch.get_rng_state().numpy().tobytes()
     origin = (state, _seeding())
     if getattr(_local, "origin", None) != origin:
         _local.origin, _local.counter = origin, itertools.count()
-    digest = hashlib.sha256(state + next(_local.counter).to_bytes(8, "little")).digest()
+    rank = (
+        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    )
+    digest = hashlib.sha256(state + f"{next(_local.counter)} {rank}".encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 2
+
+
+def seeds_from(seed: int) -> Iterator[int]:
+    return (number % 2**63 for number in itertools.count(seed, 0x9E3779B97F4A7C15))

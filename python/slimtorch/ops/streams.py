@@ -15,6 +15,12 @@ def current(device: torch.device) -> Stream | None:
     return torch.cuda.current_stream(device.index) if device.type == "cuda" else None
 
 
+def is_capturing(device: torch.device | None = None) -> bool:
+    """Whether work on the device, or on any, is being recorded in a CUDA graph."""
+    on_gpu = torch.cuda.is_initialized() if device is None else device.type == "cuda"
+    return on_gpu and torch.cuda.is_current_stream_capturing()
+
+
 def on(stream: Stream | None) -> contextlib.AbstractContextManager[object]:
     """Makes `stream` the current one."""
     return (
