@@ -76,8 +76,12 @@ def test_images_as_users_save_them(tmp_path):
         images.read_image(tmp_path / "notes.txt", 8)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/codec.md"])
-def test_the_code_in_the_docs_runs(page, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     exec("\n".join(blocks), {})
     assert capsys.readouterr().out

@@ -1,8 +1,11 @@
 """slimtorch: train PyTorch models in a fraction of their activation memory."""
 
+from slimtorch import nn
 from slimtorch.activations.context import LowSavingWarning, compress_activations
 from slimtorch.activations.report import Report
 from slimtorch.activations.trial import CheckResult, check
+from slimtorch.activations.tuning import TuneResult, tune_threshold
+from slimtorch.activations.wrapper import context_of, unwrap, wrap
 from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.packing import pack, unpack
 from slimtorch.ops.stats import group_stats
@@ -14,9 +17,15 @@ __all__ = [
     "LowSavingWarning",
     "PackedTensor",
     "Report",
+    "TuneResult",
     "check",
     "compress_activations",
+    "context_of",
     "group_stats",
+    "nn",
     "pack",
+    "tune_threshold",
     "unpack",
+    "unwrap",
+    "wrap",
 ]
