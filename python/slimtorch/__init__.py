@@ -1,10 +1,13 @@
 """slimtorch: train PyTorch models in a fraction of their activation memory."""
 
+from slimtorch import nn
 from slimtorch.activations.checkpointing import checkpoint
 from slimtorch.activations.context import LowSavingWarning, compress_activations
 from slimtorch.activations.declaring import tolerates
 from slimtorch.activations.report import Report
 from slimtorch.activations.trial import CheckResult, check
+from slimtorch.activations.tuning import TuneResult, tune_threshold
+from slimtorch.activations.wrapper import context_of, unwrap, wrap
 from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.packing import pack, unpack
 from slimtorch.ops.stats import group_stats
@@ -16,11 +19,17 @@ __all__ = [
     "LowSavingWarning",
     "PackedTensor",
     "Report",
+    "TuneResult",
     "check",
     "checkpoint",
     "compress_activations",
+    "context_of",
     "group_stats",
+    "nn",
     "pack",
     "tolerates",
+    "tune_threshold",
     "unpack",
+    "unwrap",
+    "wrap",
 ]

@@ -13,6 +13,7 @@ from slimtorch.activations.context import compress_activations
 from slimtorch.activations.layers import Selector
 from slimtorch.activations.planner import FIRST_PROBES
 from slimtorch.activations.report import Report
+from slimtorch.activations.wrapper import suspended
 from slimtorch.tables import megabytes, table, times
 
 _TIMED_STEPS = 3
@@ -71,7 +72,7 @@ def _undone(model: nn.Module, values: dict[Tensor, Tensor]) -> Iterator[None]:
     buffers = [(module, dict(module._buffers)) for module in model.modules()]
     gpus = {tensor.device.index for tensor in values if tensor.is_cuda}
     try:
-        with torch.random.fork_rng(devices=gpus), torch.enable_grad():
+        with torch.random.fork_rng(devices=gpus), torch.enable_grad(), suspended(model):
             yield
     finally:
         for module, own in buffers:
