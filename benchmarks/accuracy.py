@@ -4,19 +4,19 @@
 """
 
 import argparse
+import itertools
 import statistics
 from pathlib import Path
 
-import slimtorch
 import torch
 import torch.nn.functional as F
-from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 from torch import Tensor
 from tqdm import trange
 
 from benchmarks import harness, images, models
 
 BATCH = 128
+METHODS = ("exact", "compressed")
 ACTIVATIONS = {"relu": torch.nn.ReLU(inplace=True), "silu": torch.nn.SiLU()}
 Split = tuple[Tensor, Tensor]
 
@@ -39,7 +39,7 @@ def augmented(x: Tensor) -> Tensor:
 
 
 def train(
-    args: argparse.Namespace, data: Split, test: Split, seed: int, compress: bool
+    args: argparse.Namespace, data: Split, test: Split, seed: int, method: str
 ) -> tuple[float, float]:
     """Returns the test accuracy in percent, and the mean saving."""
     torch.manual_seed(seed)
@@ -56,8 +56,8 @@ def train(
         anneal_strategy="linear",
         cycle_momentum=False,
     )
-    saved, savings = slimtorch.compress_activations(args.threshold, enabled=compress), []
-    for _ in trange(args.epochs, desc=f"seed {seed}, {'compressed' if compress else 'exact'}"):
+    saved, savings = harness.compression(args, enabled=method != "exact"), []
+    for _ in trange(args.epochs, desc=f"seed {seed}, {method}"):
         for batch in torch.randperm(len(data[0]))[: steps * BATCH].view(steps, BATCH):
             x, y = augmented(images.normalise(data[0][batch])), data[1][batch]
             with saved:
@@ -77,23 +77,20 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD)
+    harness.add_compression(parser)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--activation", choices=ACTIVATIONS, default="relu")
     args = parser.parse_args()
     if args.data is None:
         parser.error("--data is required")
     data, test = (load(args.data / split, args.device) for split in ("train", "test"))
-    rows, changes = harness.Rows("accuracy", args), []
-    for seed in args.seeds:
-        exact, _ = train(args, data, test, seed, compress=False)
-        accuracy, saving = train(args, data, test, seed, compress=True)
-        changes.append(accuracy - exact)
+    rows = harness.Rows("accuracy", args)
+    for seed, method in itertools.product(args.seeds, args.methods):
+        accuracy, saving = train(args, data, test, seed, method)
         rows.add(
-            seed=seed, epochs=args.epochs, threshold=args.threshold, exact=exact,
-            compressed=accuracy, change=changes[-1], saving=saving, activation=args.activation,
+            method=method, seed=seed, epochs=args.epochs, accuracy=accuracy, saving=saving,
+            activation=args.activation, **({} if method == "exact" else harness.setting(args)),
         )  # fmt: skip
-    low, mean, high = min(changes), statistics.mean(changes), max(changes)
-    print(f"mean change {mean:+.2f}, from {low:+.2f} to {high:+.2f}")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ import re
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import slimtorch
 import torch
 from slimtorch import _C
 from slimtorch.activations.measure import seconds
+from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -23,6 +25,20 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     arguments.add_argument("--data", type=Path, help="a folder of images")
     arguments.add_argument("--out", type=Path, help="a folder for the rows, as JSON lines")
     return arguments
+
+
+def add_compression(parser: argparse.ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD)
+    either.add_argument("--ratio", type=float)
+
+
+def setting(args: argparse.Namespace) -> dict[str, Any]:
+    return {"threshold": args.threshold} if args.ratio is None else {"ratio": args.ratio}
+
+
+def compression(args: argparse.Namespace, enabled: bool = True) -> slimtorch.compress_activations:
+    return slimtorch.compress_activations(**setting(args), enabled=enabled)
 
 
 def time_each(

@@ -8,9 +8,13 @@ from slimtorch.activations.needs import Tolerance
 from slimtorch.activations.stash import Stash
 from slimtorch.activations.values import Call, Fused, Operand, Recipe
 
+_RECTIFIED_SPREAD = 0.75  # a ReLU leaves less spread than it gets
+
 
 def _passed_on(tolerance: Tolerance, step: Fused | Call) -> Tolerance:
     """What the operands must meet. A limit behind a norm differs by channel, and goes in `bend`."""
+    if isinstance(step, Fused) and step.derivation.gate is not None:
+        tolerance = dataclasses.replace(tolerance, share=tolerance.share * _RECTIFIED_SPREAD)
     through_norm = isinstance(step, Fused) and step.grouping is not None
     if through_norm or not tolerance.bends:
         return dataclasses.replace(tolerance, limit=math.inf, bends=False)

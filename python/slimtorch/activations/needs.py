@@ -40,7 +40,8 @@ class Tolerance:
 
 # An error in a layer's input reaches one weight's gradient. The others reach all earlier layers.
 LAYER = Tolerance(1, 2)
-NORM = Tolerance(0.5, 8)
+PROJECTION = Tolerance(0.6, 2)
+NORM = Tolerance(0.25, 8)
 GATED = Tolerance(0.5, 8, limit=1)  # masked scores have no gradient, but would swell the spread
 SMOOTH = Tolerance(1, 12, limit=0.25, bends=True)
 PRODUCT = Tolerance(0.25, 12, limit=0.5)

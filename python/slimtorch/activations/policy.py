@@ -18,6 +18,7 @@ from slimtorch.activations.needs import (
     LAYER,
     NORM,
     PRODUCT,
+    PROJECTION,
     RECTIFIED,
     SHAPE,
     SMOOTH,
@@ -57,7 +58,7 @@ def _always(**needs: Need) -> Rule:
     return lambda _: needs
 
 
-MAP, FEATURES = Approximate(LAYER, 1), Approximate(LAYER, -1)
+MAP, FEATURES = Approximate(LAYER, 1), Approximate(PROJECTION, -1)
 
 
 def _trains(node: Node, argument: int) -> bool:
