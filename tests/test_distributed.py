@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 
 RANKS, STEPS = 2, 3
 # The options of compress_activations, the largest gradient error, and the least saving in float32.
-SETTINGS = [({"threshold": 0}, 0, 1), ({}, 0.25, 8)]
+SETTINGS = [({"threshold": 0}, 0, 1), ({}, 0.25, 8), ({"ratio": 10}, 0.25, 8)]
 STACKS = ["ddp", "fsdp", "fsdp bf16", "fsdp frozen", "fsdp bf16 frozen"]
 WAYS = ["context", "wrap first", "wrap last"]  # before or after DDP or fully_shard
 CASES = list(itertools.product(STACKS, WAYS, range(len(SETTINGS))))

@@ -24,11 +24,11 @@ def test_the_report_names_layers_forms_and_reasons():
         "3": {"indices"},
         "4": {"packed"},
         "5": {"packed", "exact"},
-        "6": {"mask"},
+        "6": {"derived"},
         "7": {"mask"},
-        "8": {"packed"},
+        "8": {"derived"},
     }
-    assert (layers["2"].bytes_before, layers["2"].bytes_after) == (8 * 16 * 32 * 32 * 4, 16384 + 8)
+    assert (layers["2"].bytes_before, layers["2"].bytes_after) == (8 * 16 * 32 * 32 * 4, 16384)
     assert re.search(
         r"^1 +0.524 +0.0\d+ +[\d.]+x +packed, exact \(statistics\)$", str(report), re.M
     )

@@ -114,7 +114,8 @@ def test_attention_with_a_broadcast_mask(device, dtype):
         mask = (torch.randn(1, 8, 1, 361, device=device) + 1).relu().to(dtype)
         return project(F.scaled_dot_product_attention(x + 1, x + 2, x + 3, mask))
 
-    assert compare(loss, [x])[0][0] < 1e-6
+    assert compare(loss, [x], threshold=0)[0][0] < 1e-6
+    assert compare(loss, [x])[0][0] < 0.1
 
 
 @pytest.mark.parametrize("op", [lambda b: b * b, torch.relu_, lambda b: b.relu_() + 0 * b.sum()])

@@ -186,11 +186,16 @@ def test_a_frozen_transformer_keeps_its_fast_path(device, depth):
 def test_a_transformer_that_trains_has_right_gradients(device):
     model = nn.TransformerEncoderLayer(32, 4, 128, batch_first=True).to(device)
     x = leaf(16, 20, 32, device=device)
-    assert compare(lambda: project(model(x + 1)), [x], exclude=nn.LayerNorm)[0][0] < 1e-6
+    assert (
+        compare(lambda: project(model(x + 1)), [x], exclude=[nn.LayerNorm, nn.MultiheadAttention])[
+            0
+        ][0]
+        < 1e-6
+    )
     errors, report = compare(lambda: project(model(x + 1)), [x, *model.parameters()])
     assert errors[0] < 0.05
     assert max(errors) < 0.5
-    assert report.ratio > 1.5
+    assert report.ratio > 6
 
 
 def test_torch_func_names_the_cause():

@@ -41,7 +41,7 @@ def tolerates(*roles: str) -> Callable[[Function], Function]:
 
     def save_for_backward(ctx: Any, *tensors: Any) -> None:
         FunctionCtx.save_for_backward(ctx, *tensors)
-        if (watcher := innermost.watcher) is not None:
+        if (watcher := innermost.watcher) is not None and watcher.takes_saves():
             with torch._C.DisableTorchFunction():
                 given = zip(tensors, (*roles, *["exact"] * len(tensors)), strict=False)
                 plain = [(x, role) for x, role in given if has_plain_memory(x) and x.ndim]

@@ -1,25 +1,38 @@
 """Decides whether a value can be rebuilt from what is stored anyway, and binds it to that."""
 
-import dataclasses
 import math
+
+from torch import Tensor
 
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import Tolerance
 from slimtorch.activations.stash import Stash
 from slimtorch.activations.values import Call, Fused, Operand, Recipe
+from slimtorch.ops.derivation import Derivation
 
 _RECTIFIED_SPREAD = 0.75  # a ReLU leaves less spread than it gets
 
 
+def _is_norm(step: Fused | Call) -> bool:
+    return isinstance(step, Fused) and step.grouping is not None
+
+
 def _passed_on(tolerance: Tolerance, step: Fused | Call) -> Tolerance:
-    """What the operands must meet. A limit behind a norm differs by channel, and goes in `bend`."""
+    """What the operands must meet. A bend behind a norm differs by channel, and goes in `caps`."""
+    share, bend = tolerance.share, math.inf if _is_norm(step) else tolerance.bend
     if isinstance(step, Fused) and step.derivation.gate is not None:
-        tolerance = dataclasses.replace(tolerance, share=tolerance.share * _RECTIFIED_SPREAD)
-    through_norm = isinstance(step, Fused) and step.grouping is not None
-    if through_norm or not tolerance.bends:
-        return dataclasses.replace(tolerance, limit=math.inf, bends=False)
-    gain = step.gain if isinstance(step, Call) else 1
-    return dataclasses.replace(tolerance, limit=tolerance.limit / gain)
+        share *= _RECTIFIED_SPREAD
+    if isinstance(step, Call) and bend < math.inf:
+        bend /= step.gain
+    return Tolerance(share, tolerance.floor, bend=bend)
+
+
+def _gain(norm: Derivation) -> Tensor:
+    """By which each channel's error grows."""
+    assert norm.rstd is not None
+    if norm.affine is None:
+        return norm.rstd
+    return norm.rstd * (norm.affine[0].abs().amax() if norm.rowwise else norm.affine[0].abs())
 
 
 def _has(stash: Stash | None, tolerance: Tolerance) -> bool:
@@ -36,7 +49,7 @@ def can_follow(recipe: Recipe | None, tolerance: Tolerance) -> bool:
     step, operands, _ = recipe
     needed = _passed_on(tolerance, step)
     if isinstance(step, Call):
-        return needed.limit > 0 and all(_can_give(operand, needed) for operand in operands)
+        return needed.bend > 0 and all(_can_give(operand, needed) for operand in operands)
     root = operands[0].value.stash
     if root is None or not _has(root, needed):
         return False
@@ -44,7 +57,7 @@ def can_follow(recipe: Recipe | None, tolerance: Tolerance) -> bool:
         return False
     if step.grouping is None:
         return True
-    if tolerance.bends and (root.tensor is None or root.bend or step.derivation.rowwise):
+    if tolerance.bend < math.inf and root.tensor is None:
         return False
     return root.grouping == step.grouping and not root.any_grouping
 
@@ -53,7 +66,10 @@ def _can_give(operand: Operand, tolerance: Tolerance) -> bool:
     stash = operand.value.stash
     if operand.mask is not None:
         return stash is not None and operand.mask in stash.forms
-    return _has(stash, tolerance) or can_follow(operand.value.recipe, tolerance)
+    if _has(stash, tolerance):
+        return True
+    wanted = tolerance if stash is None or stash.wanted is None else tolerance & stash.wanted
+    return can_follow(operand.value.recipe, wanted)
 
 
 def follow(stash: Stash, ledger: Ledger) -> None:
@@ -76,6 +92,6 @@ def follow(stash: Stash, ledger: Ledger) -> None:
         if not had:
             follow(source, ledger)
     step = recipe.step
-    if isinstance(step, Fused) and step.grouping is not None and tolerance.bends:
-        sources[0].bend = step.derivation, tolerance.limit
+    if isinstance(step, Fused) and _is_norm(step) and tolerance.bend < math.inf:
+        sources[0].caps.append((tolerance.bend, _gain(step.derivation)))
     stash.derive(recipe, sources)

@@ -22,13 +22,13 @@ def _nodes(names: str) -> set[str]:
     return {f"{name}Backward{overload}" for name in names.split() for overload in ("", *"0123")}
 
 
-_REDUCING = _nodes("Mean Sum")
+_REDUCING = _nodes("Mean Sum LinalgVectorNorm")
 _STEEP = _nodes("Rsqrt Sqrt Div")  # harmless only for a reduction's result, or a numerator
 _HARMLESS = _REDUCING | _STEEP | _nodes(
-    "Add Sub Rsub Neg Mul Pow Bmm Softmax Tanh Sigmoid Gelu Silu Mish Hardswish Relu MaskedRelu "
-    "NativeDropout MaskedFill Where NativeLayerNorm FusedRmsNorm NativeGroupNorm NativeBatchNorm "
-    "CudnnBatchNorm ToCopy Clone Cat Stack Roll Expand View UnsafeView ReshapeAlias Alias Permute "
-    "Transpose T Squeeze Unsqueeze Slice Select Split SplitWithSizes Unbind"
+    "Add Sub Rsub Neg Mul Addcmul Pow Bmm Softmax Tanh Sigmoid Gelu Silu Mish Hardswish Relu "
+    "MaskedRelu NativeDropout MaskedFill Where NativeLayerNorm FusedRmsNorm NativeGroupNorm "
+    "NativeBatchNorm CudnnBatchNorm ToCopy Clone Cat Stack Roll Expand View UnsafeView Alias "
+    "ReshapeAlias Permute Transpose T Squeeze Unsqueeze Slice Select Split SplitWithSizes Unbind"
 )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ class Exact:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Under a threshold, an error of up to the threshold times min(share * spread, limit).
+    """Under a threshold, an error of up to the threshold times min(share * spread, limit, bend).
 
     Under a budget, a rate of `floor` or more, in quarters of a bit a value.
     """
@@ -24,29 +24,31 @@ class Tolerance:
     share: float
     floor: int
     limit: float = math.inf
-    bends: bool = False  # whether the limit is for a function's curvature, and binds its sources
+    bend: float = math.inf  # for a function's curvature, so it also binds what a value derives from
 
     def covers(self, other: "Tolerance") -> bool:
-        return self.share <= other.share and self.limit <= other.limit and self.floor >= other.floor
+        return self & other == self
 
     def __and__(self, other: "Tolerance") -> "Tolerance":
         return Tolerance(
             min(self.share, other.share),
             max(self.floor, other.floor),
             min(self.limit, other.limit),
-            self.bends or other.bends,
+            min(self.bend, other.bend),
         )
 
 
 # An error in a layer's input reaches one weight's gradient. The others reach all earlier layers.
 LAYER = Tolerance(1, 2)
-PROJECTION = Tolerance(0.6, 2)
-NORM = Tolerance(0.25, 8)
+DEPTHWISE = Tolerance(0.6, 2)
+PROJECTION = Tolerance(0.7, 2)
+NORM = Tolerance(0.3, 8)
 GATED = Tolerance(0.5, 8, limit=1)  # masked scores have no gradient, but would swell the spread
-SMOOTH = Tolerance(1, 12, limit=0.25, bends=True)
+SMOOTH = Tolerance(1, 12, bend=0.25)
 PRODUCT = Tolerance(0.25, 12, limit=0.5)
 SOFTMAX = Tolerance(0.1, 20)
-ATTENTION = Tolerance(0.15, 20)
+ATTENTION = Tolerance(0.1, 24)
+SCORE_LIMIT = 0.4  # on the error of a query or a key, times the size of what it multiplies
 RECOMPUTED = Tolerance(0.03, 32)
 
 

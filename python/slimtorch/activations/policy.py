@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.activations.needs import (
+    DEPTHWISE,
     GATED,
     LAYER,
     NORM,
@@ -72,7 +73,10 @@ def _batch_norm(node: Node) -> dict[str, Need]:
 
 
 def _convolution(node: Node) -> dict[str, Need]:
-    return {"input": MAP if _trains(node, 1) else SHAPE, "weight": WEIGHT}
+    if not _trains(node, 1):
+        return {"input": SHAPE, "weight": WEIGHT}
+    depthwise = node._saved_groups > 1 and saved(node, "weight").size(1) == 1
+    return {"input": Approximate(DEPTHWISE, 1) if depthwise else MAP, "weight": WEIGHT}
 
 
 def by_rows(x: Tensor, first_dim: int, channel_dim: int, tolerance: Tolerance) -> Approximate:
@@ -96,10 +100,10 @@ def _group_norm(node: Node) -> dict[str, Need]:
     return {"input": need, "weight": WEIGHT, "result1": STATISTICS, "result2": STATISTICS}
 
 
-def _product(*places: str) -> Rule:
+def _product(*places: str, first: int = 0) -> Rule:
     """Operands with no gradient history, such as masks and rotary tables, stay exact."""
     need = Provisional(Approximate(PRODUCT))
-    return lambda node: {p: need for index, p in enumerate(places) if _trains(node, index)}
+    return lambda node: {p: need for index, p in enumerate(places, first) if _trains(node, index)}
 
 
 def _scaling(node: Node) -> dict[str, Need]:
@@ -119,6 +123,10 @@ def _scaling(node: Node) -> dict[str, Need]:
 
 def _power(node: Node) -> dict[str, Need]:
     return {"self": Provisional(Approximate(NORM))} if node._saved_exponent in (2, 3) else {}
+
+
+def _length(node: Node) -> dict[str, Need]:
+    return {"self": Provisional(Approximate(NORM))} if node._saved_ord == 2 else {}
 
 
 def _softmax(node: Node) -> dict[str, Need]:
@@ -171,6 +179,8 @@ _RULES: dict[str, Rule] = {
         _always(result=Provisional(Approximate(SMOOTH), derived_only=True)),
     ),
     "PowBackward0": _power,
+    "LinalgVectorNormBackward0": _length,
+    "AddcmulBackward0": _product("tensor1", "tensor2", first=1),
     "SoftmaxBackward0": _softmax,
     "BmmBackward0": _product("self", "mat2"),
     "HardtanhBackward0": lambda node: {"self": Between(node._saved_min_val, node._saved_max_val)},

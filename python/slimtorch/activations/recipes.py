@@ -16,7 +16,16 @@ from slimtorch.activations import policy, relu
 from slimtorch.activations.forms import Gate
 from slimtorch.activations.needs import TWO_VALUED, Between
 from slimtorch.activations.slot import Slot, unchanged
-from slimtorch.activations.values import Call, Fused, Layout, Memories, Operand, Recipe, Value
+from slimtorch.activations.values import (
+    Call,
+    Fused,
+    Layout,
+    Memories,
+    Operand,
+    Recipe,
+    Value,
+    has_plain_memory,
+)
 from slimtorch.ops import derivation
 from slimtorch.ops.derivation import Derivation
 from slimtorch.ops.grouping import MAX_GROUP, Grouping, is_dense, row_runs, runs
@@ -41,6 +50,8 @@ class Event:
 
 
 def offer(event: Event) -> None:
+    if not event.result.requires_grad and event.func is not torch.batch_norm_elemt:
+        return
     result = event.memories.operand(event.result)
     if result is None or result.layout.dtype not in FLOAT_DTYPES or not is_dense(event.result):
         return
@@ -237,6 +248,8 @@ def _repeated(event: Event, *_: Any, **__: Any) -> Recipe | None:
         if not isinstance(x, Tensor):
             continue
         places[place] = None
+        if not has_plain_memory(x):
+            return None
         if x.numel() <= limit:
             small = x.detach().clone() if event.memories.is_weight(x) else x.detach()
             held[place] = small, small._version
@@ -272,7 +285,7 @@ def _power(event: Event, _: Any = None, exponent: Any = None, **__: Any) -> Reci
 def _product(event: Event, *args: Any, **kwargs: Any) -> Recipe | None:
     """A scale for each row, and then one for each column, is an RMSNorm written out."""
     result = event.result
-    if kwargs or not all(isinstance(x, Tensor) for x in args) or not _has_rows(result, -1):
+    if kwargs or not all(map(has_plain_memory, args)) or not _has_rows(result, -1):
         return _repeated(event)
     large, factor = sorted(args, key=Tensor.numel, reverse=True)
     x = event.memories.operand(large) if large.shape == result.shape else None

@@ -46,7 +46,7 @@ class Stash:
         self.wanted: Tolerance | None = None
         self.grouping: Grouping | None = None
         self.any_grouping = True  # whether no reader insists on `grouping`
-        self.bend: tuple[Derivation, float] | None = None  # a limit that holds behind a norm
+        self.caps: list[tuple[float, Tensor]] = []  # limits on its error times a gain
         self.mirror: Derivation | None = None  # a norm and the gate of the ReLU behind it
 
         self.met: Tolerance | None = None
@@ -174,14 +174,14 @@ class Stash:
             [source] = self._sources
             if isinstance(source.codes, Fixed) and source.tensor is None:  # decodes to any dtype
                 return source._decode(layout.empty(self.device), step.derivation)
-            out = layout._replace(dtype=source.dtype).empty(self.device)
             if source.codes is not None and source.tensor is None:
+                out = layout._replace(dtype=source.dtype).empty(self.device)
                 return source._decode(out, step.derivation).to(layout.dtype)
             # The source is exact. A lossless copy takes it through the same kernel.
-            out.copy_(source._read(operands[0].layout))
+            out = source._read(operands[0].layout).clone()
             grouping, zero = step.grouping or runs(out, None), out.new_zeros(2, 1).float()
-            lossless = PackedTensor(out, grouping, zero, 1, Method(), 0)
-            return lossless.decode(out, derivation=step.derivation).to(layout.dtype)
+            PackedTensor(out, grouping, zero, 1, Method(), 0).decode(out, None, step.derivation)
+            return out.as_strided(layout.shape, layout.strides).to(layout.dtype)
 
         pairs = zip(self._sources, operands, strict=True)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):

@@ -188,7 +188,7 @@ class Store:
         elif isinstance(need, Exact | Shape):
             pass
         elif gate is not None:
-            stash.forms[need] = gate
+            stash.forms[need], stash.rectified = gate, need is RECTIFIED
             stash.post()
         elif need is RECTIFIED:  # waits for the next op, so that mask and values take one pass
             stash.rectified = True

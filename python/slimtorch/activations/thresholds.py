@@ -4,12 +4,10 @@ import weakref
 from collections import deque
 
 import torch
-from torch import Tensor
 
 from slimtorch.activations.needs import RECTIFIED
 from slimtorch.activations.stash import Stash
 from slimtorch.ops import streams
-from slimtorch.ops.derivation import Derivation
 from slimtorch.ops.grouping import memory
 from slimtorch.ops.method import DIFFERENCES, Method
 from slimtorch.ops.packed import PackedTensor
@@ -20,11 +18,6 @@ DEFAULT_THRESHOLD = 0.6
 SCRATCH_BUDGET = 2  # times the largest tensor, for GPU packs whose sizes are on the way
 # A collapsed group is biased, so only those that are flat well within the bound collapse.
 _METHOD = Method(difference=DIFFERENCES.index("max-min"))
-
-
-def _gain(norm: Derivation) -> Tensor:
-    assert norm.rstd is not None
-    return (norm.rstd if norm.affine is None else norm.rstd * norm.affine[0]).abs()
 
 
 class Thresholds:
@@ -49,10 +42,10 @@ class Thresholds:
             with streams.on(stash.stream):
                 x = stash.readable(x)
                 view = memory(x, grouping.shape)
-                thresholds = channel_thresholds(view, t * wanted.share, t and t * wanted.limit)
-                if stash.bend is not None:
-                    norm, limit = stash.bend
-                    torch.fmin(thresholds, t * limit / _gain(norm), out=thresholds)
+                limit = t and t * min(wanted.limit, wanted.bend)
+                thresholds = channel_thresholds(view, t * wanted.share, limit)
+                for cap, gain in stash.caps:
+                    torch.fmin(thresholds, t * cap / gain, out=thresholds)
                 seed = next(self._seeds)
                 packed = PackedTensor(x, grouping, thresholds, grouping.shape[2], _METHOD, seed)
             stash.forms.pop(RECTIFIED, None)  # the zeros are the mask

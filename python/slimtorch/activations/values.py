@@ -21,8 +21,10 @@ _PLAIN = (Tensor, Parameter)
 
 
 def has_plain_memory(x: object) -> TypeGuard[Tensor]:
-    """False for subclasses, and for sparse, nested, meta and functorch tensors."""
-    return type(x) in _PLAIN and torch._C._has_storage(x) and not (x.is_nested or x.is_meta)  # type: ignore[arg-type, attr-defined]
+    """False for subclasses, and for sparse, nested, meta, functorch and inference tensors."""
+    if type(x) not in _PLAIN or not torch._C._has_storage(x):  # type: ignore[arg-type]
+        return False
+    return not (x.is_nested or x.is_meta or x.is_inference())  # type: ignore[attr-defined]
 
 
 class Layout(NamedTuple):

@@ -81,7 +81,9 @@ class Watcher(TorchFunctionMode):
         self._declared = [
             entry for entry in self._declared if entry[0]() and entry[1]() is not None
         ]
-        self._declared += [(weakref.ref(owner), weakref.ref(x), need) for x, need in needs]
+        self._declared += [
+            (weakref.ref(owner), weakref.ref(x), need) for x, need in needs if not is_parameter(x)
+        ]
 
     def _declared_need(self, tensor: Tensor) -> Need | None:
         for place, (owner, declared, need) in enumerate(self._declared):
@@ -138,7 +140,7 @@ class Watcher(TorchFunctionMode):
             self._memories.forget(args[0])
         elif func is F.multi_head_attention_forward and all(t is Tensor for t in types):  # type: ignore[attr-defined]
             with self:
-                return attention.open_multi_head_attention(*args, **kwargs)
+                return attention.opened(func)(*args, **kwargs)
         elif func is F.scaled_dot_product_attention:
             call = attention.Attention(*args, **kwargs)
             if self._recomputes() and call.suits():
@@ -152,6 +154,9 @@ class Watcher(TorchFunctionMode):
         self.declare(call, call.needs())
         result = call.run()
         self._memories.note_made(result.untyped_storage())
+        for x, limit, gain in () if self.store.coder.has_fixed_sizes else call.caps():
+            if (operand := self._memories.operand(x)) and (stash := operand.value.stash):
+                stash.caps.append((limit, gain))
         self.after_layer(call.operands)
         return result
 
@@ -182,10 +187,10 @@ class Watcher(TorchFunctionMode):
         layer = policy.layer_operands(func, args, kwargs, self._memories.is_weight)
         inputs = _tensors((*args, *kwargs.values()))
         self._note_made(inputs, [*outputs, *(slot.tensor for slot in slots)], layer is not None)
-        if func in recipes.CASTS and outputs and inputs:
+        if func in recipes.CASTS and inputs and has_plain_memory(result):
             self._memories.note_cast(inputs[0], result)
         event = recipes.Event(func, args, kwargs, first, result, slots, self._memories)
-        if derives and outputs:
+        if derives and has_plain_memory(result):
             recipes.offer(event)
         if sole and len(slots) == 1:
             self._save_sole(slots[0], sole, event)
@@ -194,7 +199,7 @@ class Watcher(TorchFunctionMode):
             self._save_call(event, list(verdicts), layer, bases)
         if layer is not None:
             self.after_layer(_tensors(layer[:1]))
-        elif slots and (self.store.is_crowded() or not (is_cheap or _is_small(result))):
+        elif slots and (self.store.is_crowded() or not is_cheap):
             self.store.settle()
         return result
 
@@ -236,6 +241,8 @@ class Watcher(TorchFunctionMode):
         probed = set()
         for slot, base in zip(event.slots, bases, strict=True):
             need, node = readers.get(id(slot)) or (Exact(f"read by {name}"), None)
+            if isinstance(need, Provisional) and self._may_be_a_weight(slot.tensor, event):
+                need = WEIGHT
             if layer is not None and need is WEIGHT and has_plain_memory(layer[1]):
                 self._memories.note_cast(layer[1], base)
             original = self._original(slot, event, layer) if isinstance(need, Approximate) else None
@@ -248,6 +255,13 @@ class Watcher(TorchFunctionMode):
             if self._probe is not None and node not in probed:
                 self._probe.watch(node, stash, count)
                 probed.add(node)
+
+    def _may_be_a_weight(self, saved: Tensor, event: recipes.Event) -> bool:
+        """A product such as einsum saves copies of its operands, which cannot be told apart."""
+        inputs = _tensors((*event.args, *event.kwargs.values()))
+        if not any(x.ndim > 1 and self._memories.is_weight(x) for x in inputs):
+            return False
+        return saved.untyped_storage() not in [x.untyped_storage() for x in inputs]
 
     def _original(
         self, slot: Slot, event: recipes.Event, layer: tuple[Any, Any] | None
@@ -266,16 +280,6 @@ class Watcher(TorchFunctionMode):
         layer = self.layers.current
         need = EXCLUDED if self.paused or layer.excluded else need
         return self.store.save(slot, need, layer.name, reader, **options)
-
-
-def _is_small(result: object) -> bool:
-    """As a norm's statistics are, between its large steps."""
-    return (
-        isinstance(result, Tensor)
-        and result.ndim > 0
-        and not result.is_nested
-        and result.size(-1) == 1
-    )
 
 
 def _step_aside(module: nn.Module, args: tuple[Any, ...]) -> Callable[[], None] | None:
