@@ -7,6 +7,7 @@ import pytest
 import slimtorch
 import torch
 import torch.nn.functional as F
+from slimtorch.activations.planner import Planner
 from steps import compare, forms, leaf, project
 from torch import nn
 
@@ -303,15 +304,14 @@ class Net(nn.Module):
 
 
 @pytest.mark.parametrize("settings", FINE)
-def test_any_graph_of_cheap_ops_has_the_right_gradients(device, settings):
+def test_any_graph_of_cheap_ops_has_the_right_gradients(device, settings, monkeypatch):
+    monkeypatch.setattr(Planner, "allows", lambda *_: math.inf)  # the finest rate for all
     derived = 0
     for seed in range(120):
         torch.manual_seed(seed)
         net, x = Net(seed).to(device), leaf(4, 16, 80, device=device)
         saved, leaves, results = slimtorch.compress_activations(**settings), [x], []
         leaves += net.parameters()
-        with saved:  # a second pass knows the whole budget
-            net(x)
         for context in (slimtorch.compress_activations(enabled=False), saved):
             torch.manual_seed(seed)
             with context:

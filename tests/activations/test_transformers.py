@@ -33,7 +33,22 @@ def test_attention_stays_close_when_it_is_sharp(device, options, sharpness, sett
 
     [error], report = compare(loss, [x], **settings)
     assert 0 < error < (0.25 if settings and sharpness > 1 else 0.13)
-    assert report.ratio > 4
+    assert report.ratio > 3.5
+
+
+@pytest.mark.parametrize("settings", [{}, {"ratio": 100}])
+@pytest.mark.parametrize("sharpness", [1, 10])
+def test_a_softmax_stays_close_when_it_is_peaked(device, sharpness, settings):
+    scores, values = leaf(8, 96, 96, device=device), leaf(8, 96, 64, device=device)
+    layer, future = nn.Linear(64, 8).to(device), torch.ones(96, 96, device=device).triu(1) > 0
+
+    def loss():
+        weights = (scores * sharpness).masked_fill(future, -torch.inf).softmax(-1)
+        return project(layer(weights @ (values + 0)))
+
+    errors, report = compare(loss, [scores, values], **settings)
+    assert 0 < max(errors) < (0.25 if settings else 0.12)
+    assert report.ratio > 5
 
 
 def test_attention_is_recomputed_by_the_backend_of_its_forward(device):

@@ -71,6 +71,7 @@ class Provisional:
 
     then: Approximate
     derived_only: bool = False  # and only if it can be rebuilt from the op's input
+    as_roots: bool = False  # for rows of probabilities: their square roots are what is stored
 
 
 @dataclass(frozen=True)

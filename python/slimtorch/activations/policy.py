@@ -132,7 +132,7 @@ def _length(node: Node) -> dict[str, Need]:
 def _softmax(node: Node) -> dict[str, Need]:
     x = saved(node, "result")
     last = node._saved_dim in (x.ndim - 1, 2**64 - 1) and x.is_contiguous()
-    return {"result": Provisional(Approximate(SOFTMAX, -1, "rows"))} if last else {}
+    return {"result": Provisional(Approximate(SOFTMAX, -1, "rows"), as_roots=True)} if last else {}
 
 
 def _triple(values: Sequence[int], dims: int, fill: int) -> Triple:

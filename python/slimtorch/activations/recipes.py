@@ -24,6 +24,7 @@ from slimtorch.activations.values import (
     Operand,
     Recipe,
     Value,
+    dense_like,
     has_plain_memory,
 )
 from slimtorch.ops import derivation
@@ -65,7 +66,7 @@ def offer(event: Event) -> None:
 def _same_order(operand: Operand, result: Tensor) -> bool:
     if operand.layout[:2] == (result.shape, result.stride()):
         return True
-    like = torch.empty_like(operand.layout.empty("meta"))
+    like = dense_like(operand.layout)
     return (like.shape, like.stride()) == (result.shape, result.stride())
 
 
@@ -317,6 +318,17 @@ def copy_of(x: Operand, copy: Tensor) -> Recipe:
     if recipe is not None and isinstance(recipe.step, Fused) and in_order:
         return recipe._replace(layout=layout)
     return Recipe(Call(lambda values: values.reshape(layout.shape)), (x,), layout)
+
+
+def from_roots(roots: Operand) -> Recipe:
+    """Probabilities from their square roots. Small ones keep more of their precision, and the sum
+    is 1 again, without which a peaked softmax's small gradient is lost in the noise."""
+
+    def probabilities(x: Tensor) -> Tensor:
+        squares = x.float().square()
+        return squares.div_(squares.sum(-1, keepdim=True))
+
+    return Recipe(Call(probabilities), (roots,), roots.layout)
 
 
 def _copy(event: Event, x: Tensor, *_: Any, **__: Any) -> Recipe | None:

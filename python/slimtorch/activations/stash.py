@@ -18,7 +18,7 @@ from slimtorch.activations.needs import (
     WindowIndices,
 )
 from slimtorch.activations.slot import Slot, unchanged
-from slimtorch.activations.values import Fused, Layout, Recipe, Value
+from slimtorch.activations.values import Fused, Layout, Recipe, Value, dense_like
 from slimtorch.ops import streams
 from slimtorch.ops.derivation import Derivation
 from slimtorch.ops.grouping import Grouping, is_dense, runs
@@ -53,7 +53,7 @@ class Stash:
         self.forms: dict[Need, Mask | Gate | Indices] = {}
         self.codes: PackedTensor | Fixed | None = None
         self._recipe: Recipe | None = None
-        self._sources: list[Stash] = []
+        self.sources: list[Stash] = []
         self._lent: tuple[Tensor, streams.Stream | None] | None = None
 
     def hold(self, x: Tensor) -> None:
@@ -63,7 +63,7 @@ class Stash:
         """From now on every reader gets `x` itself, which costs `nbytes`."""
         self.hold(x)
         self.exact, self.forms = True, {}
-        self.codes, self._recipe, self._sources = None, None, []
+        self.codes, self._recipe, self.sources = None, None, []
         self.entry.post("exact", nbytes, reason=reason)
 
     def want(self, tolerance: Tolerance) -> None:
@@ -82,18 +82,18 @@ class Stash:
         return x if self.dense else x.clone()
 
     def store(self, codes: PackedTensor | Fixed) -> None:
-        self.codes, self._recipe, self._sources = codes, None, []
+        self.codes, self._recipe, self.sources = codes, None, []
         self.tensor, self.met = None, self.wanted
         self.post()
 
     def derive(self, recipe: Recipe, sources: list["Stash"]) -> None:
-        self.codes, self._recipe, self._sources = None, recipe, sources
+        self.codes, self._recipe, self.sources = None, recipe, sources
         self.tensor, self.met = None, self.wanted
         self.post()
 
     def roots(self) -> list["Stash"]:
         """The stashes whose stored values it comes from."""
-        return [root for source in self._sources for root in source.roots()] or [self]
+        return [root for source in self.sources for root in source.roots()] or [self]
 
     def post(self) -> None:
         if self.holds:
@@ -140,7 +140,7 @@ class Stash:
         """Dense, in the order of the stored values."""
         if self.dense:
             return layout.empty(self.device)
-        return torch.empty_like(layout.empty("meta"), device=self.device)
+        return Layout.of(dense_like(layout)).empty(self.device)
 
     def _form(self, need: Need) -> Mask | Gate | Indices:
         streams.follow(self.stream, self.forms[need].buffers())
@@ -171,7 +171,7 @@ class Stash:
         step, operands, layout = recipe
         streams.follow(self.stream, ())
         if isinstance(step, Fused):
-            [source] = self._sources
+            [source] = self.sources
             if isinstance(source.codes, Fixed) and source.tensor is None:  # decodes to any dtype
                 return source._decode(layout.empty(self.device), step.derivation)
             if source.codes is not None and source.tensor is None:
@@ -183,7 +183,7 @@ class Stash:
             PackedTensor(out, grouping, zero, 1, Method(), 0).decode(out, None, step.derivation)
             return out.as_strided(layout.shape, layout.strides).to(layout.dtype)
 
-        pairs = zip(self._sources, operands, strict=True)
+        pairs = zip(self.sources, operands, strict=True)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             values = step.function(*(source._lend(*operand[1:]) for source, operand in pairs))
         if Layout.of(values) == layout:

@@ -24,7 +24,15 @@ from slimtorch.activations.needs import (
 )
 from slimtorch.activations.slot import Slot
 from slimtorch.activations.stash import Stash
-from slimtorch.activations.values import MIN_VALUES, Layout, Memories, Memory, Operand, Value
+from slimtorch.activations.values import (
+    MIN_VALUES,
+    Layout,
+    Memories,
+    Memory,
+    Operand,
+    Value,
+    dense_like,
+)
 from slimtorch.ops import streams
 from slimtorch.ops.grouping import Grouping, is_dense, row_runs, runs, step_runs
 from slimtorch.ops.library import FLOAT_DTYPES
@@ -55,7 +63,7 @@ def _overlaps(x: Tensor) -> bool:
 
 
 def _grouping(x: Tensor, need: Approximate) -> Grouping:
-    like = x if is_dense(x) else torch.empty_like(x, device="meta")
+    like = x if is_dense(x) else dense_like(Layout.of(x))
     if need.dim is None:
         dim = 1 if x.ndim > 3 else -1
         return runs(like, dim if x.numel() >= 8 * MIN_POSITIONS * x.size(dim) else None)
@@ -96,7 +104,7 @@ def _feasible(slot: Slot, need: Need, has_fixed_sizes: bool) -> Need:
 class Store:
     def __init__(self, coder: Coder, ledger: Ledger) -> None:
         self.coder, self.ledger, self.memories = coder, ledger, Memories()
-        self._pending: weakref.WeakKeyDictionary[Stash, None] = weakref.WeakKeyDictionary()
+        self._pending: dict[weakref.ref[Stash], None] = {}
 
     def save(
         self,
@@ -213,7 +221,7 @@ class Store:
     def _postpone(self, stash: Stash, x: Tensor) -> None:
         if stash.tensor is None:
             stash.hold(x)
-        self._pending[stash] = None
+        self._pending[weakref.ref(stash)] = None
 
     def confirm(self, stash: Stash, need: Provisional) -> None:
         x, tolerance = stash.tensor, need.then.tolerance
@@ -221,16 +229,28 @@ class Store:
             return
         if need.derived_only and not deriving.can_follow(stash.value.recipe, tolerance):
             return
+        if need.as_roots and not self.coder.is_lossless:
+            self._store_roots(stash, x, need.then)
         if self._approximate(stash, x, need.then):
             stash.holds -= 1
+
+    def _store_roots(self, stash: Stash, x: Tensor, need: Approximate) -> None:
+        with streams.on(stash.stream):
+            roots = x.sqrt()
+        source = Stash(Value(), roots, x.device, self.ledger.entry(stash.entry.layer))
+        source.stream, source.value.depth = stash.stream, -1  # so that the order of settling holds
+        self._approximate(source, roots, need)
+        stash.sources = [source]
+        stash.value.follow(recipes.from_roots(Operand(source.value, Layout.of(roots))))
 
     def is_crowded(self) -> bool:
         return len(self._pending) > _MOST_PENDING
 
     def settle(self, closing: bool = False) -> None:
         """Gives every pending stash its form: derived values first, as they bind their sources."""
-        pending = sorted(self._pending, key=lambda stash: -stash.value.depth)
-        self._pending.clear()
+        pending = [stash for reference in self._pending if (stash := reference())]
+        pending.sort(key=lambda stash: -stash.value.depth)
+        self._pending = {}
         to_pack = [stash for stash in pending if self._needs_codes(stash)]
         if to_pack:
             self.coder.pack(to_pack)

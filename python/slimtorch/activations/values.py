@@ -1,5 +1,6 @@
 """Tells which tensors show the same values, and remembers how cheap ones were computed."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -38,6 +39,13 @@ class Layout(NamedTuple):
 
     def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+@functools.lru_cache(maxsize=1024)
+def dense_like(layout: Layout) -> Tensor:
+    """A meta tensor with the strides that a clone would have."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return torch.empty_like(layout.empty("meta"))
 
 
 class Operand(NamedTuple):
@@ -124,10 +132,8 @@ class Memories:
     def of(self, x: Tensor) -> Memory | None:
         """None for a storage from before the context, which is the caller's."""
         storage = x.untyped_storage()
-        if storage not in self._made:
-            return None
-        known = self._made[storage]
-        if known is None:
+        known = self._made.get(storage)
+        if known is None and storage in self._made:
             known = self._made[storage] = Memory()
         return known
 
@@ -141,8 +147,10 @@ class Memories:
         """Whether `x` is a parameter, a view of one, or computed from nothing else."""
         if not has_plain_memory(x):
             return False
+        if is_parameter(x):
+            return True
         known = self._made.get(x.untyped_storage())
-        return is_parameter(x) or (known is not None and known.from_weights)
+        return known is not None and known.from_weights
 
     def note_cast(self, weight: Tensor, copy: Tensor) -> None:
         """`copy` may be all of `weight` in another dtype, in memory of its own."""
@@ -163,4 +171,5 @@ class Memories:
 
 
 def is_parameter(x: Tensor) -> bool:
-    return isinstance(x, Parameter) or isinstance(x._base, Parameter)
+    """Or a view of one. `isinstance` takes a slow path for this class."""
+    return issubclass(type(x), Parameter) or issubclass(type(x._base), Parameter)

@@ -33,6 +33,15 @@ from slimtorch.activations.values import Operand, has_plain_memory, is_parameter
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _OPAQUE = Exact("read by a custom autograd Function, a checkpoint or compiled code")
 _EXPOSING = {Tensor.data.__get__, Tensor.data_ptr, Tensor.numpy, Tensor.untyped_storage}  # type: ignore[attr-defined]
+# Frequent calls that neither save nor allocate.
+_IDLE = {
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "dtype", "device", "ndim", "requires_grad")
+    ),
+    *(Tensor.size, Tensor.dim, Tensor.view, Tensor.transpose, Tensor.permute, Tensor.expand),
+    *(Tensor.unsqueeze, Tensor.unbind, Tensor.chunk, Tensor.split),
+}
 _SAVE_A_CLONE = {F.silu, F.mish, F.hardswish}  # of their input, when they work in place
 
 
@@ -134,7 +143,11 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._whereabouts() != self._entered_in:
+        if (
+            torch.compiler.is_compiling()
+            or func in _IDLE
+            or self._whereabouts() != self._entered_in
+        ):
             return func(*args, **kwargs)
         if func in _EXPOSING and has_plain_memory(args[0]):
             self._memories.forget(args[0])
