@@ -17,13 +17,13 @@ FINE = [{"threshold": 0.002}, {"ratio": 1}]
 ERROR = 0.03  # under those settings; a wrong derivation gives 0.2 or more
 
 
-def scrambled(module):
+def scrambled(module, least=0):
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.ndim == 1:
             tensor.data.uniform_(0.5, 2)
     if getattr(module, "weight", None) is not None and module.weight.ndim == 1:
         module.weight.data[::3] *= -1
-        module.weight.data[1] = 0
+        module.weight.data[1] = least
     return module
 
 
@@ -272,7 +272,7 @@ class Net(nn.Module):
         super().__init__()
         self.seed = seed
         self.norms = nn.ModuleList(
-            scrambled(norm)
+            scrambled(norm, least=0.3)  # a norm behind a constant channel would magnify any error
             for norm in (
                 nn.BatchNorm1d(16), nn.BatchNorm1d(16).eval(), nn.GroupNorm(2, 16),
                 nn.LayerNorm(80), nn.RMSNorm(80), WrittenRmsNorm(80),

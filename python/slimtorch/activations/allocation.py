@@ -19,9 +19,9 @@ class Claim(NamedTuple):
 
 
 def prior(floor: int) -> float:
-    """The sensitivity to assume before it is measured: a reader that needs a bit more has four
-    times as much."""
-    return float(2 ** (floor / 2 - 1))
+    """The sensitivity to assume where none is measured. It is four times as much for each bit
+    that a reader needs, up to a bound past which the floor itself is enough."""
+    return min(2 ** (floor / 2 - 1), 32.0)
 
 
 def allocate(claims: Sequence[Claim], nbytes: float) -> list[int]:

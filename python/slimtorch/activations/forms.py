@@ -95,13 +95,13 @@ class Indices:
         fields.unpack_indices(memory(out, self._view), *self._pooling, self._fields)
 
 
-class _Scrambling(threading.local):
-    """While `seed` is not 0, a `Fixed` decodes to noise of the size of its values' distances."""
+class _Probing(threading.local):
+    """While it is on, a `Fixed` adds a second draw of its noise to the values that it decodes."""
 
-    seed = 0
+    is_on = False
 
 
-scrambling = _Scrambling()
+probing = _Probing()
 
 
 class Fixed:
@@ -127,6 +127,10 @@ class Fixed:
         return (self._data,) if self._pivot is None else (self._data, self._pivot)
 
     def decode(self, out: Tensor, *, derivation: Derivation = NOTHING) -> None:
-        seed, counter = self._seed
-        codec = self.rate, seed ^ scrambling.seed, counter, self.gate, self._pivot
-        fixed.decode_fixed(memory(out, self._view), *codec, self._data, *derivation)
+        view, data, (seed, counter) = memory(out, self._view), self._data, self._seed
+        codec = self.rate, seed, counter, self.gate, self._pivot
+        if probing.is_on:
+            fixed.decode_fixed(view, *codec, data, *NOTHING)
+            codec = self.rate, seed ^ 1 << 40, *codec[2:]
+            data, _ = fixed.encode_fixed(view, *codec, False)
+        fixed.decode_fixed(view, *codec, data, *derivation)

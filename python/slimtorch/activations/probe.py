@@ -1,6 +1,6 @@
 """Measures, during a backward pass, how much each packed tensor's noise moves the gradients.
 
-A node that reads packed values first runs twice on scrambled ones. Only samples of those results
+A node that reads packed values first runs on noisier ones. Only samples of that result
 are kept, so the peak does not rise, and the gradients that go on are those of the usual run.
 """
 
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from slimtorch.activations.forms import Fixed, scrambling
+from slimtorch.activations.forms import Fixed, probing
 from slimtorch.activations.policy import Node
 from slimtorch.activations.stash import Stash
 from slimtorch.activations.values import has_plain_memory
@@ -39,13 +39,12 @@ class Probe:
         self._is_over = False  # once a backward pass has begun
         self._found: list[tuple[list[str], Tensor]] = []
 
-    def watch(self, node: Node, stash: Stash, count: int) -> None:
-        """`node` reads the `count` values of `stash`."""
+    def watch(self, node: Node, stash: Stash) -> None:
         if self._is_over:
             return
         self._layers += 1
         earlier, reference = self._layers, weakref.ref(stash)
-        trials: list[list[Tensor | None]] = []
+        trial: list[Tensor | None] = []
 
         def roots() -> list[Fixed]:
             stashes = stash.roots() if (stash := reference()) else []
@@ -55,21 +54,23 @@ class Probe:
             self._is_over = True
             plain = all(g is None or has_plain_memory(g) for g in gradients)
             if plain and not torch.is_grad_enabled() and roots():
-                trials[:] = (_scrambled(gradients, seed) for seed in (1, 2))
+                trial[:] = _run_noisier(gradients)
 
-        def after(results: Gradients, _: Gradients) -> None:
-            if not trials:
+        def after(results: Gradients, gradients: Gradients) -> None:
+            if not trial:
                 return
             codes = roots()
-            scale = sum(2 * (1 + fixed.noise(c.rate)) for c in codes)
-            for result, a, b in zip(results, *trials, strict=False):
-                usual = _sample(result)
-                if result is not None and usual is not None and a is not None and b is not None:
-                    # The gradient of the input goes on to every earlier layer.
-                    weight = earlier if result.numel() == count else 1
-                    change = (a - b).square().sum() / usual.square().sum()
-                    self._found.append(([c.key for c in codes], change * (weight / scale)))
-            trials.clear()
+            added = sum(noise * (1 + noise) for noise in (fixed.noise(c.rate) for c in codes))
+            node: Node = torch._C._current_autograd_node()
+            for result, noisier, (next_node, _) in zip(
+                results, trial, node.next_functions, strict=True
+            ):
+                if noisier is not None and (usual := _sample(result)) is not None:
+                    # Any other gradient goes on to the earlier layers, but thins out on its way.
+                    weight = 1 if _is_parameter(next_node) else math.sqrt(earlier)
+                    change = (noisier - usual).square().sum() / usual.square().sum()
+                    self._found.append(([c.key for c in codes], change * (weight / added)))
+            trial.clear()
 
         node.register_prehook(before)
         node.register_hook(after)
@@ -85,11 +86,26 @@ class Probe:
         return {key: total for key, total in totals.items() if 0 < total < math.inf}
 
 
-def _scrambled(gradients: Gradients, seed: int) -> list[Tensor | None]:
-    scrambling.seed = seed << 40
+def _run_noisier(gradients: Gradients) -> list[Tensor | None]:
+    node: Node = torch._C._current_autograd_node()
+    probing.is_on = True
     try:
-        node: Node = torch._C._current_autograd_node()
         results = node(*gradients)
     finally:
-        scrambling.seed = 0
-    return [_sample(g) for g in (results if isinstance(results, tuple) else (results,))]
+        probing.is_on = False
+    pairs = zip(
+        results if isinstance(results, tuple) else [results], node.next_functions, strict=True
+    )
+    return [
+        _sample(g.sum_to_size(before._input_metadata[place].shape))
+        if before and g is not None
+        else None
+        for g, (before, place) in pairs
+    ]
+
+
+def _is_parameter(node: Node) -> bool:
+    """Or its transpose, its cast, or both."""
+    while type(node).__name__ in ("TBackward0", "ToCopyBackward0"):
+        [(node, _)] = node.next_functions
+    return hasattr(node, "variable")

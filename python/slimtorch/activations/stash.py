@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from slimtorch.activations.forms import Fixed, Gate, Indices, Mask, scrambling
+from slimtorch.activations.forms import Fixed, Gate, Indices, Mask, probing
 from slimtorch.activations.ledger import Entry
 from slimtorch.activations.needs import (
     RECTIFIED,
@@ -117,7 +117,7 @@ class Stash:
             return out.copy_(self.gate(slot, torch.ones_like(out)))
         mask = None if isinstance(slot.need, Approximate | Provisional) else slot.need
         values = self._read(layout, mask)
-        if mask is None and not scrambling.seed:
+        if mask is None and not probing.is_on:
             self._lent = None
         if self.dense or values.stride() == slot.strides:
             return values
@@ -152,7 +152,7 @@ class Stash:
             return out
         if self.tensor is not None:
             return unchanged(self.tensor, self.version).as_strided(layout.shape, layout.strides)
-        if self._lent and self._lent[1] == streams.current(self.device) and not scrambling.seed:
+        if self._lent and self._lent[1] == streams.current(self.device) and not probing.is_on:
             values = self._lent[0]
         elif self._recipe is not None:
             values = self._rebuild(self._recipe)
@@ -193,7 +193,7 @@ class Stash:
     def _lend(self, layout: Layout, mask: Need | None) -> Tensor:
         """Values for a recipe. They are kept for this stash's own reader, whose turn comes next."""
         values = self._read(layout, mask)
-        lasting = mask is None and self.is_read and self.tensor is None and not scrambling.seed
+        lasting = mask is None and self.is_read and self.tensor is None and not probing.is_on
         if lasting and self._lent is None and torch._C._current_graph_task_id() >= 0:
             self._lent, reference = (values, streams.current(self.device)), weakref.ref(self)
             torch.autograd.Variable._execution_engine.queue_callback(lambda: _recall(reference()))

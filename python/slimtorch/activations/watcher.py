@@ -259,14 +259,13 @@ class Watcher(TorchFunctionMode):
             if layer is not None and need is WEIGHT and has_plain_memory(layer[1]):
                 self._memories.note_cast(layer[1], base)
             original = self._original(slot, event, layer) if isinstance(need, Approximate) else None
-            count = slot.tensor.numel()
             stash = self._save(slot, need, name, original=original, gate=event.gate)
             if stash is None or not isinstance(slot.need, Approximate | Provisional):
                 continue
             if isinstance(slot.need, Provisional) and not stash.exact:
                 self._flow.wait(node, stash, slot.need)
             if self._probe is not None and node not in probed:
-                self._probe.watch(node, stash, count)
+                self._probe.watch(node, stash)
                 probed.add(node)
 
     def _may_be_a_weight(self, saved: Tensor, event: recipes.Event) -> bool:
