@@ -16,6 +16,7 @@ from slimtorch.activations import compiled_ops
 from slimtorch.activations.allocation import Claim, allocate, prior
 from slimtorch.activations.compiled_graph import (
     argument,
+    count,
     evaluate,
     hint,
     is_tensor,
@@ -25,8 +26,11 @@ from slimtorch.activations.compiled_graph import (
     value,
 )
 from slimtorch.activations.needs import SMALL
+from slimtorch.activations.values import MIN_VALUES
 
 Bytes = int | torch.SymInt
+
+_UNEXPLAINED = "read by an op with no rule"
 
 
 def held(forward: GraphModule, outputs: int) -> dict[Node, Bytes]:
@@ -70,7 +74,8 @@ def report(
     exact: defaultdict[str, Bytes] = defaultdict(int)
     for node, size in held(forward, outputs).items():
         if node.target not in compiled_ops.PACKERS and node not in begin.users:
-            exact[reasons.get(node.name, SMALL.reason)] += size
+            small = count(node) < MIN_VALUES
+            exact[SMALL.reason if small else reasons.get(node.name, _UNEXPLAINED)] += size
     after, kept = total(forward, outputs), sum(exact.values())
     rows = [("packed", ""), *(("exact", reason) for reason in exact)]
     sizes = [before - kept, after - kept, *(n for n in exact.values() for _ in range(2))]

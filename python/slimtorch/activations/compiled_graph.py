@@ -186,4 +186,8 @@ class Joint:
         number = reader.meta.get("seq_nr")
         if number is None or reader.meta.get("partitioner_tag") != "is_backward":
             return []
-        return [node for candidate in candidates for node in self._parts[number, candidate]]
+        own, after_clone = (  # an op that works in place first clones what it saves
+            [node for candidate in candidates for node in self._parts[n, candidate]]
+            for n in (number, number + 1)
+        )
+        return own or after_clone

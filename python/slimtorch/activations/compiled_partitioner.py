@@ -12,7 +12,6 @@ from typing import Any
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import Source, TracingContext, detect_fake_mode
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
@@ -60,6 +59,9 @@ class Partitioner(CustomPartitionerFn):
         return _guarded_ratio(), _version(), self.replaced and self.replaced.uuid()
 
     def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Halves:
+        # Slow to import, and a context that compiles nothing has no use for it.
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
+
         outputs = kwargs.pop("num_fwd_outputs")
 
         def split(module: GraphModule, outputs: int) -> Halves:

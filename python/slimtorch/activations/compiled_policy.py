@@ -71,7 +71,7 @@ _BATCH_NORM_BACKWARDS = ops(
     "native_batch_norm_backward batch_norm_backward cudnn_batch_norm_backward "
     "miopen_batch_norm_backward"
 )
-_SMOOTH = ("gelu", "silu", "mish", "hardswish")
+_SMOOTH = "gelu silu mish hardswish"
 _PRODUCTS = ops("mul pow")
 
 # By backward op: the forward ops that it may belong to, and what it needs of their input.
@@ -80,7 +80,7 @@ _RULES: dict[object, tuple[frozenset[object], Noisy]] = {
     aten.native_group_norm_backward: (ops("native_group_norm"), Noisy(NORM.floor, 1, "channel")),
     aten.native_layer_norm_backward: (ops("native_layer_norm"), Noisy(NORM.floor, -1, "row")),
     aten._fused_rms_norm_backward: (ops("_fused_rms_norm"), Noisy(NORM.floor, -1, "row")),
-    **{getattr(aten, f"{f}_backward"): (ops(f), Noisy(SMOOTH.floor, -1)) for f in _SMOOTH},
+    **{getattr(aten, f"{f}_backward"): (ops(f), Noisy(SMOOTH.floor, -1)) for f in _SMOOTH.split()},
     **dict.fromkeys(_PRODUCTS, (_PRODUCTS, Noisy(PRODUCT.floor, -1))),
     aten.mm: (ops("mm addmm"), Noisy(LAYER.floor, -1)),
 }
@@ -97,7 +97,7 @@ _ATTENTION_BACKWARDS = ops(
 _DERIVABLE = {
     **dict.fromkeys(_BATCH_NORMS | ops("relu native_dropout clone _to_copy"), LAYER.floor),
     **dict.fromkeys(ops("native_layer_norm native_group_norm _fused_rms_norm"), NORM.floor),
-    **dict.fromkeys(ops(" ".join(_SMOOTH)), SMOOTH.floor),
+    **dict.fromkeys(ops(f"{_SMOOTH} hardtanh"), SMOOTH.floor),
     aten.mul: PRODUCT.floor,
 }
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -231,9 +231,8 @@ class Plan:
         found: dict[str, str] = {}
         for node in reversed(self._joint.graph.nodes):
             later = (found[user.name] for user in node.users if user.name in found)
-            if is_tensor(node) and count(node) < MIN_VALUES:
-                continue
-            if reason := self.exact[node].reason if node in self.exact else next(later, None):
+            own = self.exact.get(node)
+            if own is not SMALL and (reason := own.reason if own else next(later, None)):
                 found[node.name] = reason
         return found
 
