@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 
+from slimtorch.activations import compiled
 from slimtorch.activations.budget import Budget
 from slimtorch.activations.layers import Selector, as_selectors
 from slimtorch.activations.ledger import Ledger
@@ -88,7 +89,7 @@ class compress_activations:
         self._planner = None if ratio is None else Planner(_check_ratio(ratio))
         self._enabled, self._exclude = enabled, as_selectors(exclude)
         self._ledger = Ledger()
-        self._open: tuple[contextlib.ExitStack, Watcher | None] | None = None
+        self._open: tuple[contextlib.ExitStack, Watcher | None, compiled.Session] | None = None
 
     def report(self) -> Report:
         """Bytes before and after for each layer since the context was last entered."""
@@ -143,7 +144,10 @@ class compress_activations:
                 stack.enter_context(watcher.layers.following())
                 stack.callback(setattr, innermost, "watcher", outer)
                 innermost.watcher = watcher
-            self._open = stack.pop_all(), watcher
+            # Compiled code has no layers to exclude, so all of it is.
+            planner = self._planner if self._enabled and not self._exclude else None
+            session = stack.enter_context(compiled.compressing(planner, self._ledger))
+            self._open = stack.pop_all(), watcher, session
         return self
 
     def _new_watcher(self) -> Watcher:
@@ -160,7 +164,7 @@ class compress_activations:
         traceback: TracebackType | None,
     ) -> None:
         assert self._open is not None
-        (stack, watcher), self._open = self._open, None
+        (stack, watcher, session), self._open = self._open, None
         stack.close()
         if watcher is None or kind is not None:
             return
@@ -173,7 +177,7 @@ class compress_activations:
                 LowSavingWarning,
             )
         elif isinstance(budget := watcher.store.coder, Budget):
-            self._check_reach(budget.finish())
+            self._check_reach(budget.finish(), session.slack)
         elif reason := self._chief_exact_reason(share=0.5):
             _warn_once(
                 "slimtorch saves little here: most saved bytes stay exact, chiefly for this "
@@ -181,8 +185,11 @@ class compress_activations:
                 LowSavingWarning,
             )
 
-    def _check_reach(self, reach: float) -> None:
+    def _check_reach(self, reach: float, slack: int) -> None:
+        """`reach` takes compiled graphs as they are, though they could give up `slack` bytes."""
         assert self._planner is not None
+        if slack:
+            reach = 1 / (1 / reach - 1 / self._planner.ratio_for(self._ledger.totals[0], slack))
         ratio = self._planner.ratio
         if reach >= ratio or self._ledger.totals[0] < 2**16:
             return

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
-from slimtorch.activations import attention, policy, recipes, relu
+from slimtorch.activations import attention, compiled, policy, recipes, relu
 from slimtorch.activations.flow import Flow
 from slimtorch.activations.layers import Layers, Selector
 from slimtorch.activations.needs import (
@@ -103,7 +103,7 @@ class Watcher(TorchFunctionMode):
         # Parameters, the most common case, are the caller's wherever they were made.
         if type(tensor) is not Tensor or self._whereabouts() != self._entered_in:
             return slot
-        if not has_plain_memory(tensor) or is_parameter(tensor):
+        if not has_plain_memory(tensor) or is_parameter(tensor) or compiled.has_counted(tensor):
             return slot
         if self._made_unseen(tensor):
             self._memories.note_made(tensor.untyped_storage())
@@ -124,6 +124,7 @@ class Watcher(TorchFunctionMode):
             return node._sequence_nr() >= self._first_node
         return self._slots is None and not tensor.requires_grad
 
+    @compiled.inlined_or_eager
     def __torch_function__(
         self,
         func: Callable[..., Any],
