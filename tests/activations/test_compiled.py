@@ -404,9 +404,9 @@ def test_the_input_of_a_later_graph_is_counted_as_exact():
     assert report.exact_bytes().total() == 512 * 64 * 4
 
 
-def test_a_wrapped_model_compiles():
-    model = slimtorch.wrap(Between(nn.ReLU()), ratio=8)
-    step(cheaply(model, fullgraph=False), torch.randn(512, 64))
+def test_a_compiled_model_can_be_wrapped():
+    model = slimtorch.wrap(cheaply(Between(nn.ReLU())), ratio=8)
+    step(model, torch.randn(512, 64))
     [row] = slimtorch.context_of(model).report().rows
     assert (row.layer, row.form) == ("(compiled code)", "packed")
 
