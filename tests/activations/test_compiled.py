@@ -379,6 +379,19 @@ def test_a_checkpoint_around_compiled_code_is_exact(reentrant):
     assert same([weight.grad], exact)
 
 
+@out_of_reach
+@pytest.mark.parametrize("settings", [{}, {"ratio": 8}])
+def test_a_checkpoint_does_not_take_an_input_for_a_weight(settings):
+    model, x = cheaply(Between(nn.Tanh())), torch.randn(64, 64, requires_grad=True)
+    exact = step(model, x)[1]
+    for _ in range(3):
+        with slimtorch.compress_activations(**settings):
+            model(x)
+            loss = project(checkpoint(model, x, use_reentrant=False))
+        assert same(torch.autograd.grad(loss, list(model.parameters())), exact)
+    assert counters["stats"]["unique_graphs"] == 3
+
+
 @pytest.mark.parametrize(("build", "graphs"), [(lambda: Between(nn.ReLU()), 1), (mlp, 0)])
 def test_entered_inside_compiled_code(build, graphs):
     """Dynamo starts no graph in torch.nn's own modules, so the Sequential runs eagerly."""

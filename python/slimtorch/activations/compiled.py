@@ -42,13 +42,13 @@ def session() -> Session | None:
 def ratio() -> float | None:
     """The ratio for code that runs now. Dynamo guards on this.
 
-    Under a checkpoint it is None: the recomputation, which runs outside the context, has to save
+    Under a checkpoint it is 0: the recomputation, which runs outside the context, has to save
     the same tensors.
     """
     current = session()
-    if current is None or current.planner is None or current.taker != _taker():
-        return None
-    return current.planner.ratio
+    if current is not None and current.taker != _taker():
+        return 0
+    return None if current is None or current.planner is None else current.planner.ratio
 
 
 def has_counted(saved: Tensor) -> bool:

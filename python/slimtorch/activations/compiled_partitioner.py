@@ -68,7 +68,7 @@ class Partitioner(CustomPartitionerFn):
             partition: Any = self.replaced or min_cut_rematerialization_partition
             return partition(module, joint_inputs, num_fwd_outputs=outputs, **kwargs)
 
-        if (ratio := _guarded_ratio()) is None:
+        if not (ratio := _guarded_ratio()):
             return split(gm, outputs)
         inputs: Any = joint_inputs[0] if isinstance(joint_inputs, tuple) else None
         weights = kwargs.get("static_lifetime_input_indices") or ()

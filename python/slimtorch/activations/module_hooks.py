@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as registry
 
+from slimtorch.activations import compiled
+
 
 class Observer(Protocol):
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None: ...
@@ -44,13 +46,34 @@ _HOOKS: list[tuple[dict[int, Any], object]] = [
 ]
 
 
+def _show(_: object = None) -> None:
+    with _lock:
+        for hooks, hook in _HOOKS if _observers else ():
+            hooks[_KEY] = hook
+
+
+def _hide(_: object) -> None:
+    """From Dynamo, which orders a graph's inputs differently if it meets hooks.
+
+    A checkpoint's recomputation meets none, and would hand backward its tensors in another order.
+    """
+    with _lock:
+        if _observers.keys() == {threading.get_ident()} and compiled.ratio() == 0:
+            for hooks, _ in _HOOKS:
+                hooks.pop(_KEY, None)
+
+
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
+    from torch._dynamo.callback import callback_handler
+
+    if _hide not in callback_handler.start_callbacks:  # torch.compiler.reset() clears them
+        callback_handler.register_start_callback(_hide)
+        callback_handler.register_end_callback(_show)
     thread = threading.get_ident()
     with _lock:
         _observers.setdefault(thread, []).append(observer)
-        for hooks, hook in _HOOKS:
-            hooks[_KEY] = hook
+    _show()
     try:
         yield
     finally:
@@ -60,4 +83,4 @@ def observing(observer: Observer) -> Iterator[None]:
                 del _observers[thread]
             if not _observers:
                 for hooks, _ in _HOOKS:
-                    del hooks[_KEY]
+                    hooks.pop(_KEY, None)
