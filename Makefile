@@ -28,6 +28,7 @@ $(VENV)/built: pyproject.toml $(SOURCES)
 
 gpu: export PYTHONPATH := $(CURDIR)/python
 gpu: BENCHMARK = --device cuda --out "$(OUT)" --weights "$(WEIGHTS)" $(DATA_OPTION)
+gpu: STEP = $(PYTHON) -m benchmarks.step $(BENCHMARK) --batch 256 --rounds 5
 gpu:
 	$(if $(OUT),,$(error give a folder for the rows: make gpu OUT=DIR [DATA=DIR] [WEIGHTS=FILE]))
 	$(PYTHON) -c "import torch; torch.cuda.init()"
@@ -35,8 +36,9 @@ gpu:
 		$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest -q -m gpu --junitxml "$(OUT)/tests.xml"
 	$(PYTHON) -m benchmarks.codec $(BENCHMARK)
-	$(PYTHON) -m benchmarks.step $(BENCHMARK) --batch 256 --rounds 5
-	$(PYTHON) -m benchmarks.step $(BENCHMARK) --batch 256 --rounds 5 --bf16
+	$(STEP) --methods slimtorch ratio=24 checkpoint
+	$(STEP) --methods slimtorch ratio=12 checkpoint --bf16
+	$(STEP) --methods slimtorch ratio=8 checkpoint --bf16 --model vit_base_patch16_224 --weights random
 
 clean:
 	rm -rf build dist *.egg-info python/slimtorch/*.so $(VENV)/built

@@ -14,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from slimtorch import _C
 from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
-from slimtorch.ops import fields
+from slimtorch.ops import fields, fixed, gates
+from slimtorch.ops.derivation import NOTHING, Derivation
 from slimtorch.ops.grouping import memory
+from slimtorch.ops.grouping import runs as channel_runs
 from torch import Tensor
 
 from benchmarks import harness, images, models
@@ -62,6 +64,26 @@ def codec_runs(x: Tensor, threshold: Tensor, **options: Any) -> tuple[Runs, floa
     return runs, x.nbytes / packed.nbytes
 
 
+def fixed_runs(x: Tensor, rate: int) -> tuple[Runs, float]:
+    """The fixed-rate codec, and its unpack with a BatchNorm and a ReLU derived."""
+    x = memory(x, channel_runs(x, 1).shape)
+    out, gate = torch.empty_like(x), gates.pack_gate(x, 0, math.nan)
+    codec, ones = (rate, 0, None, None, None), x.new_ones(2, x.size(1), dtype=torch.float32)
+    relu = Derivation(*ones, ones, False, gate, (0.0, math.nan, 0.0))
+    data, _ = fixed.encode_fixed(x, *codec, False)
+    fixed.decode_fixed(out, *codec, data, *NOTHING)
+    if not F.mse_loss(out, x) < 1.2 * fixed.noise(rate) * x.var():
+        raise SystemExit("the fixed-rate codec's error is above its stated size")
+    return {
+        "copy": lambda: out.copy_(x),
+        "pack": lambda: fixed.encode_fixed(x, *codec, False),
+        "unpack": lambda: fixed.decode_fixed(out, *codec, data, *NOTHING),
+        "unpack_derived": lambda: fixed.decode_fixed(out, *codec, data, *relu),
+        "pack_gate": lambda: gates.pack_gate(x, 0, math.nan),
+        "relu_backward": lambda: gates.apply_gate(out, gate, 0, 0, x),
+    }, x.nbytes / data.nbytes
+
+
 def other_runs(x: Tensor) -> Runs:
     """The remaining kernels, and what plain torch takes for the statistics of 2 x 2 windows."""
     out, levels = torch.empty_like(x), x.new_tensor([0, 1])
@@ -87,7 +109,9 @@ def other_runs(x: Tensor) -> Runs:
 
 def cases(x: Tensor, threshold: Tensor, every: bool) -> Iterator[tuple[str, Runs, float | None]]:
     yield "default", *codec_runs(x, threshold)
+    yield "1 bit", *fixed_runs(x, 4)
     if every:
+        yield "6 bits", *fixed_runs(x, 24)
         yield "lossless", *codec_runs(x, threshold * 0)
         yield "8x8", *codec_runs(x, threshold, group=(8, 8))
         yield "ungraded 2x2", *codec_runs(x, threshold * 2, group=(2, 2), graded=False)

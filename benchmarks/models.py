@@ -13,7 +13,9 @@ RESNET50 = "resnet50.a1_in1k"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=RESNET50, help="a timm name")
+    parser.add_argument(
+        "--model", default=RESNET50, help="a timm name, or one of the four in workloads.py"
+    )
     parser.add_argument(
         "--weights", default="pretrained", help="pretrained, random, or a file of int8 weights"
     )

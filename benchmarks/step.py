@@ -1,4 +1,7 @@
-"""A training step with slimtorch, beside plain training, checkpointing and `save_on_cpu`.
+"""A training step with slimtorch, beside plain training and its peers.
+
+A method is one or more of these, joined by "+": slimtorch, threshold=T, ratio=R, checkpoint,
+slimtorch.checkpoint, save_on_cpu, compile, and with that, budget=B for activation_memory_budget.
 
 Memory is read from outside: from the allocator on a GPU, and on the CPU as the resident size of a
 new process whose malloc returns freed blocks at once. Gradient errors are over several dithers.
@@ -12,50 +15,96 @@ import multiprocessing
 import os
 import re
 import statistics
+import types
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import slimtorch
 import torch
-import torch.nn.functional as F
+import torch._functorch.config
+import torch.utils.checkpoint
 from slimtorch.activations import measure
-from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
+from slimtorch.activations.planner import FIRST_PROBES
 from torch import Tensor
 
-from benchmarks import harness, images, models
+from benchmarks import harness, models, workloads
 
-METHODS = ("plain", "slimtorch", "checkpoint", "save_on_cpu")
+CHECKPOINTS: dict[str, Callable[..., Any]] = {
+    "checkpoint": torch.utils.checkpoint.checkpoint,
+    "slimtorch.checkpoint": slimtorch.checkpoint,
+}
+PARTS = {
+    *CHECKPOINTS,
+    "plain",
+    "slimtorch",
+    "threshold",
+    "ratio",
+    "save_on_cpu",
+    "compile",
+    "budget",
+}
 DITHERS = 5
 
 
-class Trainer:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.model = args, models.from_arguments(args)
-        self.x, self.y = (t.to(args.device) for t in images.photo_batch(args.data, args.batch))
-        if args.contiguous:
-            self.x = self.x.contiguous()
-            self.model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+class Method:
+    def __init__(self, name: str, workload: workloads.Workload, args: argparse.Namespace) -> None:
+        self._parts = dict(part.partition("=")[::2] for part in name.split("+"))
+        if not self._parts.keys() <= PARTS:
+            raise SystemExit(f"--methods takes parts from {sorted(PARTS)}, got {name!r}")
+        self._model, self._loss = workload
+        self._device, self._bf16 = args.device, args.bf16
+        settings: Any = {k: float(v) for k, v in self._parts.items() if k in ("threshold", "ratio")}
+        self._context: Any = contextlib.nullcontext()
+        if settings or "slimtorch" in self._parts:
+            self._context = slimtorch.compress_activations(**settings)
+        elif "save_on_cpu" in self._parts:
+            self._context = torch.autograd.graph.save_on_cpu(self._device.type == "cuda")
+        self.is_lossy = bool(settings) or "slimtorch" in name
+        if "compile" in self._parts:  # Dynamo keeps its graphs with the code, so each has a copy
+            loss = self._loss
+            own = types.FunctionType(
+                loss.__code__.replace(), loss.__globals__, closure=loss.__closure__
+            )
+            self._loss = torch.compile(own)
+        for _ in range(FIRST_PROBES if "ratio" in settings else 1):
+            self.step()
 
-    def forward(self, method: str) -> Tensor:
-        device = self.args.device.type
-        self.model.set_grad_checkpointing(method == "checkpoint")  # type: ignore[operator]
-        context: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if method == "slimtorch":
-            context = slimtorch.compress_activations(self.args.threshold)
-        elif method == "save_on_cpu":
-            context = torch.autograd.graph.save_on_cpu(pin_memory=device == "cuda")
-        with torch.autocast(device, torch.bfloat16, enabled=self.args.bf16), context:
-            return F.cross_entropy(self.model(self.x), self.y)
+    @contextlib.contextmanager
+    def _checkpointing(self) -> Iterator[None]:
+        chosen = next((CHECKPOINTS[part] for part in self._parts if part in CHECKPOINTS), None)
+        if hasattr(self._model, "set_grad_checkpointing"):
+            self._model.set_grad_checkpointing(chosen is not None)
+        else:
+            function = chosen and functools.partial(chosen, use_reentrant=False)
+            self._model._set_gradient_checkpointing(chosen is not None, function)
+        with mock.patch("torch.utils.checkpoint.checkpoint", chosen or CHECKPOINTS["checkpoint"]):
+            yield
 
-    def step(self, method: str) -> None:
+    def forward(self) -> Tensor:
+        budget = float(self._parts.get("budget", 1))
+        with (
+            self._checkpointing(),
+            torch._functorch.config.patch(activation_memory_budget=budget),
+            torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16),
+            self._context,
+        ):
+            return self._loss()
+
+    def step(self) -> None:
         """Gradients are added to those of earlier steps, so that they do not count in the peak."""
-        self.forward(method).backward()
+        self.forward().backward()
 
-    def gradients(self, method: str) -> dict[str, Tensor]:
-        self.model.zero_grad()
-        self.step(method)
-        return {n: p.grad.clone() for n, p in self.model.named_parameters() if p.grad is not None}
+    def gradients(self) -> dict[str, Tensor]:
+        """Always under the same dropout."""
+        self._model.zero_grad()
+        with torch.random.fork_rng(devices=[self._device] if self._device.type == "cuda" else []):
+            torch.set_rng_state(torch.Generator().manual_seed(0).get_state())
+            self.step()
+        named = self._model.named_parameters()
+        return {name: p.grad.clone() for name, p in named if p.grad is not None}
 
 
 def _process_bytes(field: str) -> int:
@@ -64,68 +113,65 @@ def _process_bytes(field: str) -> int:
     return int(found[1]) * 1024
 
 
-def _resident_memory(args: argparse.Namespace, method: str) -> measure.Memory:
-    trainer, trim = Trainer(args), ctypes.CDLL(None).malloc_trim
-    trainer.step(method)
+def _resident_memory(args: argparse.Namespace, name: str) -> measure.Memory:
+    method, trim = Method(name, workloads.from_arguments(args), args), ctypes.CDLL(None).malloc_trim
     trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     start = _process_bytes("VmRSS")
-    loss = trainer.forward(method)
+    loss = method.forward()
     trim(0)
     held = _process_bytes("VmRSS")
     loss.backward()
     return measure.Memory(held - start, _process_bytes("VmHWM") - start)
 
 
-def memory(trainer: Trainer, method: str) -> measure.Memory:
-    args = trainer.args
+def memory(args: argparse.Namespace, name: str, method: Method) -> measure.Memory:
     if args.device.type == "cuda":
-        return measure.step_memory(lambda: trainer.forward(method), Tensor.backward, args.device)
+        return measure.step_memory(method.forward, Tensor.backward, args.device)
     with (
         mock.patch.dict(os.environ, GLIBC_TUNABLES="glibc.malloc.mmap_threshold=65536"),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
-        return pool.submit(_resident_memory, args, method).result()
+        return pool.submit(_resident_memory, args, name).result()
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     models.add_arguments(parser)
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--threshold", type=float, default=DEFAULT_THRESHOLD)
     parser.add_argument("--bf16", action="store_true", help="use autocast")
     parser.add_argument("--contiguous", action="store_true", help="in place of channels_last")
-    parser.add_argument("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:])
+    parser.add_argument("--methods", nargs="+", default=["slimtorch", "checkpoint"])
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    trainer, rows, methods = Trainer(args), harness.Rows("step", args), ["plain", *args.methods]
+    workload, rows = workloads.from_arguments(args), harness.Rows("step", args)
+    methods = {name: Method(name, workload, args) for name in ("plain", *args.methods)}
 
-    exact = trainer.gradients("plain")
+    exact = methods["plain"].gradients()
     errors = {
-        method: [
-            measure.gradient_error(trainer.gradients(method), exact)
-            for _ in range(DITHERS if method == "slimtorch" else 1)
+        name: [
+            measure.gradient_error(method.gradients(), exact)
+            for _ in range(DITHERS if method.is_lossy else 1)
         ]
-        for method in methods
+        for name, method in methods.items()
     }
     if not all(error.median < 1 for draws in errors.values() for error in draws):
         raise SystemExit(f"wrong gradients: {errors}")
-    runs = {method: functools.partial(trainer.step, method) for method in methods}
+    runs = {name: method.step for name, method in methods.items()}
     times = harness.time_each(runs, args.device, args.rounds)
-    memories = {method: memory(trainer, method) for method in methods}
-    for method in methods:
-        (held, peak), plain = memories[method], memories["plain"]
+    memories = {name: memory(args, name, method) for name, method in methods.items()}
+    for name in methods:
+        (held, peak), plain = memories[name], memories["plain"]
         rows.add(
-            method=method, held_mb=held / 1e6, held_saving=plain.held / max(held, 1),
+            method=name, held_mb=held / 1e6, held_saving=plain.held / max(held, 1),
             peak_mb=peak / 1e6, peak_saving=plain.peak / peak,
-            step_ms=times[method], time_ratio=times[method] / times["plain"],
-            gradient_error=statistics.mean(error.median for error in errors[method]),
-            overall_error=statistics.mean(error.overall for error in errors[method]),
-            worst_overall_error=max(error.overall for error in errors[method]),
-            batch=args.batch, dtype="bfloat16" if args.bf16 else "float32",
-            layout="contiguous" if args.contiguous else "channels_last",
-            threshold=args.threshold, **models.labels(args),
+            step_ms=times[name], time_ratio=times[name] / times["plain"],
+            gradient_error=statistics.mean(error.median for error in errors[name]),
+            overall_error=statistics.mean(error.overall for error in errors[name]),
+            worst_overall_error=max(error.overall for error in errors[name]),
+            batch=args.batch, autocast=args.bf16,
+            layout="contiguous" if args.contiguous else "channels_last", **models.labels(args),
         )  # fmt: skip
 
 

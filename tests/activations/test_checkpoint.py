@@ -116,6 +116,15 @@ def test_it_compiles_and_runs_without_gradients():
         assert torch.equal(forward(x), model[0](x + 1))
 
 
+def test_it_may_replace_torchs(monkeypatch):
+    model, x = blocks(), leaf(8, 64, 128)
+    expected = step(model, x, slimtorch.checkpoint)[1]
+    monkeypatch.setattr(torch.utils.checkpoint, "checkpoint", slimtorch.checkpoint)
+    assert measure.gradient_error(
+        step(model, x, torch.utils.checkpoint.checkpoint)[1], expected
+    ) == (0, 0)
+
+
 def test_a_bad_function():
     with pytest.raises(TypeError, match="function must be callable, got Tensor"):
         slimtorch.checkpoint(torch.ones(1))

@@ -441,3 +441,14 @@ def test_a_partitioner_of_the_user_still_runs():
         assert config.custom_partitioner_fn is own
     assert own.calls
     assert saved.report().ratio >= 8
+
+
+@out_of_reach
+@pytest.mark.parametrize("steep", [torch.log, torch.rsqrt, lambda p: 1 / p, lambda p: p.pow(-2)])
+def test_a_product_under_a_steep_function_stays_exact(steep):
+    model = cheaply(Between(lambda h: steep((h + 9) * (h * 3).exp())))
+    x = torch.randn(256, 64)
+    exact = step(model, x)[1]
+    with slimtorch.compress_activations(ratio=8):
+        loss = project(model(x))
+    torch.testing.assert_close(torch.autograd.grad(loss, model.first.weight)[0], exact[0])

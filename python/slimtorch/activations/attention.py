@@ -83,7 +83,7 @@ class Attention:
         dropout, rest, options = self._dropout, self._rest, self._options
 
         def attend(*tensors: Any) -> Tensor:
-            arguments = *tensors, dropout, *rest
+            arguments: Any = *tensors, dropout, *rest
             same = _cur_sdpa_kernel_backends(with_priority=True) == backends
             with contextlib.nullcontext() if same else sdpa_kernel(backends, set_priority=True):
                 return F.scaled_dot_product_attention(*arguments, **options)

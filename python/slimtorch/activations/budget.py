@@ -99,9 +99,12 @@ class Budget:
     def catch_up(self, closing: bool) -> None:
         """Nothing is on the way."""
 
-    def finish(self) -> float:
-        """Hands the pass to the planner, and returns the highest ratio that is safe for it."""
+    def finish(self, slack: int) -> float:
+        """Hands the pass to the planner, and returns the highest ratio that is safe for it.
+
+        `slack` is the bytes that compiled graphs hold above their floors.
+        """
         before, after = self._ledger.totals
         if 0 < len(self._items) < _MOST_ITEMS:
             self._planner.record(self._items, before, after - self._spent)
-        return self._planner.ratio_for(before, after - self._spent + self._least)
+        return self._planner.ratio_for(before, after - self._spent + self._least - slack)

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor
+from torch.utils.checkpoint import (
+    checkpoint as torch_checkpoint,  # which ours may be put in place of
+)
 
 from slimtorch.activations import policy
 from slimtorch.activations.context import innermost
@@ -49,9 +51,7 @@ def checkpoint(
         raise TypeError(f"function must be callable, got {type(function).__name__}")
 
     def run() -> Any:
-        return torch.utils.checkpoint.checkpoint(
-            function, *args, use_reentrant=bool(use_reentrant), **kwargs
-        )
+        return torch_checkpoint(function, *args, use_reentrant=bool(use_reentrant), **kwargs)
 
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return run()

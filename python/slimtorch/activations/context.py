@@ -177,7 +177,7 @@ class compress_activations:
                 LowSavingWarning,
             )
         elif isinstance(budget := watcher.store.coder, Budget):
-            self._check_reach(budget.finish(), session.slack)
+            self._check_reach(budget.finish(session.slack))
         elif reason := self._chief_exact_reason(share=0.5):
             _warn_once(
                 "slimtorch saves little here: most saved bytes stay exact, chiefly for this "
@@ -185,11 +185,8 @@ class compress_activations:
                 LowSavingWarning,
             )
 
-    def _check_reach(self, reach: float, slack: int) -> None:
-        """`reach` takes compiled graphs as they are, though they could give up `slack` bytes."""
+    def _check_reach(self, reach: float) -> None:
         assert self._planner is not None
-        if slack:
-            reach = 1 / (1 / reach - 1 / self._planner.ratio_for(self._ledger.totals[0], slack))
         ratio = self._planner.ratio
         if reach >= ratio or self._ledger.totals[0] < 2**16:
             return

@@ -39,7 +39,7 @@ from slimtorch.ops.library import FLOAT_DTYPES
 
 MIN_POSITIONS = 8  # in a channel
 _MOST_PENDING = 8
-_IMAGE_CHANNELS = 4
+IMAGE_CHANNELS = 4
 
 
 class Coder(Protocol):
@@ -96,7 +96,7 @@ def _feasible(slot: Slot, need: Need, has_fixed_sizes: bool) -> Need:
             return SMALL
         if lossy.by == "rows" and x.shape[lossy.dim :].numel() < 2 * MIN_POSITIONS:
             return SMALL
-        if size <= _IMAGE_CHANNELS and not slot.has_history:
+        if size <= IMAGE_CHANNELS and not slot.has_history:
             return Exact("the network's input")
     return need
 

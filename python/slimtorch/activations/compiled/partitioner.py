@@ -17,11 +17,12 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
-from slimtorch.activations import compiled, compiled_budget
-from slimtorch.activations.compiled_graph import Joint, hint, results, value
-from slimtorch.activations.compiled_ops import PACKERS
-from slimtorch.activations.compiled_policy import Plan
-from slimtorch.activations.compiled_rewrite import Rewrite, merge_casts
+from slimtorch.activations import compiled
+from slimtorch.activations.compiled import budget
+from slimtorch.activations.compiled.calls import PACKERS
+from slimtorch.activations.compiled.graph import Joint, hint, results, value
+from slimtorch.activations.compiled.policy import Plan
+from slimtorch.activations.compiled.rewrite import Rewrite, merge_casts
 from slimtorch.activations.planner import Planner
 
 Halves = tuple[GraphModule, GraphModule]
@@ -33,8 +34,7 @@ _open = 0  # contexts, in all threads
 @functools.cache
 def _version() -> str:
     """Of the code that cached graphs depend on."""
-    package = Path(__file__).parents[1]
-    files = sorted([*package.glob("activations/*.py"), *package.glob("ops/*.py")])
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -78,7 +78,7 @@ class Partitioner(CustomPartitionerFn):
             return plain
         merge_casts(module)
         joint = Joint(module.graph, outputs, inputs, set(weights))
-        before = compiled_budget.total(plain[0], outputs)
+        before = budget.total(plain[0], outputs)
         return _compress(module, joint, outputs, split, before, ratio) or plain
 
 
@@ -87,7 +87,7 @@ def _compress(
     joint: Joint,
     outputs: int,
     split: Callable[[GraphModule, int], Halves],
-    before: compiled_budget.Bytes,
+    before: budget.Bytes,
     ratio: float,
 ) -> Halves | None:
     """None if that would hold no less than the `before` bytes of the plain graph."""
@@ -103,12 +103,12 @@ def _compress(
     _splice_results(module, slice(outputs, outputs), saved)
     forward, backward = split(module, outputs + len(saved))
     _splice_results(forward, slice(outputs, outputs + len(saved)), [])
-    least = compiled_budget.total(forward, outputs)
+    least = budget.total(forward, outputs)
     if hint(least) >= hint(before) or any(node.target in PACKERS for node in backward.graph.nodes):
         return None
     with fake_mode, enable_python_dispatcher():
-        compiled_budget.spend(forward, backward, outputs, Planner(ratio).allows(hint(before)))
-    compiled_budget.report(forward, outputs, before, least, plan.reasons())
+        budget.spend(forward, backward, outputs, Planner(ratio).allows(hint(before)))
+    budget.report(forward, outputs, before, least, plan.reasons())
     forward.recompile()
     backward.recompile()
     return forward, backward

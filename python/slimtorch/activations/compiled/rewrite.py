@@ -9,8 +9,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from slimtorch.activations import compiled_ops
-from slimtorch.activations.compiled_graph import (
+from slimtorch.activations.compiled import calls
+from slimtorch.activations.compiled.graph import (
     CAST,
     Joint,
     argument,
@@ -24,7 +24,7 @@ from slimtorch.activations.compiled_graph import (
     root,
     value,
 )
-from slimtorch.activations.compiled_policy import Noisy, Plan, Read, Recomputed, rectifier
+from slimtorch.activations.compiled.policy import Noisy, Plan, Read, Recomputed, rectifier
 from slimtorch.activations.needs import Shape
 from slimtorch.ops.grouping import MAX_GROUP
 
@@ -117,15 +117,15 @@ class Rewrite:
     def _begun(self, device: torch.device) -> Node:
         """Backward's CUDA graph wants what is saved at one address, so Inductor makes a copy."""
         with self._graph.inserting_after(self._graph.find_nodes(op="placeholder")[-1]):
-            begin = self._add(compiled_ops.begin, device, "[]", [0])
+            begin = self._add(calls.begin, device, "[]", [0])
         return self._save(begin, aten.add.Tensor, begin, 1)
 
     def _packed_gate(self, relu: Node) -> Node:
-        return self._save(relu, compiled_ops.pack_gate, relu, *self._runs(relu))
+        return self._save(relu, calls.pack_gate, relu, *self._runs(relu))
 
     def _unpacked_gate(self, relu: Node) -> Node:
         layout = self._size(relu), *self._runs(relu)
-        return self._add(compiled_ops.unpack_gate, self._gate(relu), *layout)
+        return self._add(calls.unpack_gate, self._gate(relu), *layout)
 
     def _attended(self, attention: Node) -> Node:
         inputs = [self._rebuild(argument(attention, place)) for place in range(3)]
@@ -161,11 +161,11 @@ class Rewrite:
         x, gate = value(tensor), self._gate(tensor) if op(tensor) is aten.relu else None
         rate, seed = self._plan.stored[tensor].floor, self._place[tensor]
         codec = *self._runs(tensor), rate, seed, self._counter(x.device), gate
-        data = self._save(gate or tensor, compiled_ops.encode, tensor, *codec)
-        return self._add(compiled_ops.decode, data, self._size(tensor), x.dtype, *codec)
+        data = self._save(gate or tensor, calls.encode, tensor, *codec)
+        return self._add(calls.decode, data, self._size(tensor), x.dtype, *codec)
 
     def _unpacked_mask(self, mask: Node) -> Node:
         if relu := rectifier(mask):
             return self._add(mask.target, self._alias(argument(mask, 0), self._ones(relu)), 0)
-        packed = self._save(mask, compiled_ops.pack_mask, mask, self._order(mask))
-        return self._add(compiled_ops.unpack_mask, packed, self._size(mask), self._order(mask))
+        packed = self._save(mask, calls.pack_mask, mask, self._order(mask))
+        return self._add(calls.unpack_mask, packed, self._size(mask), self._order(mask))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from slimtorch.activations.compiled_graph import (
+from slimtorch.activations.compiled.graph import (
     Joint,
     argument,
     aten,
@@ -37,7 +37,7 @@ from slimtorch.activations.needs import (
     Exact,
     Shape,
 )
-from slimtorch.activations.store import _IMAGE_CHANNELS
+from slimtorch.activations.store import IMAGE_CHANNELS
 from slimtorch.activations.values import MIN_VALUES
 from slimtorch.ops.library import FLOAT_DTYPES
 
@@ -109,7 +109,7 @@ def _convolution(reader: Node, operand: Node) -> Noisy | Shape | None:
         return None
     if not argument(reader, "output_mask")[1]:
         return SHAPE
-    is_image = hint(value(operand).size(1)) <= _IMAGE_CHANNELS
+    is_image = hint(value(operand).size(1)) <= IMAGE_CHANNELS
     return None if is_image else Noisy(LAYER.floor, 1)
 
 
@@ -143,8 +143,8 @@ def _by_origin(joint: Joint, reader: Node, operand: Node) -> tuple[Node, Noisy] 
             return None
         inputs = [matrices[0][0]]  # type: ignore[list-item]
     elif origin(reader) in _PRODUCTS:
-        # Not a loss's own, nor masked scores, whose fill values would swamp their neighbours.
-        if joint.before_layers.isdisjoint(parts) or not joint.logits.isdisjoint(parts):
+        # Not a loss's own, nor masked scores, nor under a steep function: see flow.py.
+        if joint.before_layers.isdisjoint(parts) or not joint.touchy.isdisjoint(parts):
             return None
         if any(op(part) is aten.pow and part.args[1] != 2 for part in parts):
             return None

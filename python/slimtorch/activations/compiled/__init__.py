@@ -70,7 +70,7 @@ def inlined_or_eager(function: Function) -> Function:
 def compressing(planner: Planner | None, ledger: Ledger) -> Iterator[Session]:
     """Enter it inside the context's saved-tensor hooks."""
     # It loads Dynamo, which `import slimtorch` should not wait for.
-    from slimtorch.activations.compiled_partitioner import installed
+    from slimtorch.activations.compiled.partitioner import installed
 
     outer, _local.session = session(), Session(planner, ledger, _taker())
     try:

@@ -24,6 +24,11 @@ _VIEWS = ops(
 )
 _LAYERS = ops("mm addmm convolution")
 _SOFTMAXES = ops("_softmax _safe_softmax _log_softmax logsumexp")
+_GENTLE = ops("add sub rsub neg mul addcmul tanh sigmoid relu clone where") | {CAST.overloadpacket}
+_GENTLE_ORIGINS = ops(
+    "gelu silu mish hardswish hardtanh leaky_relu native_dropout native_layer_norm "
+    "native_group_norm _fused_rms_norm _native_batch_norm_legit_functional"
+)
 
 
 def value(node: Node) -> Any:
@@ -105,6 +110,17 @@ def is_input(node: Node) -> bool:
     return node.op != "call_function"
 
 
+def _is_steep(node: Node) -> bool:
+    """Whether it may send back a gradient that is large just where its input is small."""
+    if not is_pointwise(node) or is_mask(node) or origin(node) in _GENTLE_ORIGINS:
+        return False
+    if op(node) is aten.pow:
+        return node.args[1] not in (2, 3)
+    if op(node) is aten.div:
+        return is_tensor(divisor := argument(node, 1)) and count(divisor) == count(node)
+    return op(node) not in _GENTLE
+
+
 def results(graph: Graph) -> list[Any]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
@@ -116,7 +132,7 @@ class Joint:
     from_data, from_weights: what depends on the batch, and what depends smoothly on weights.
     overwritten: what depends on an input that the graph changes in place.
     before_layers: what reaches a convolution or a matrix product.
-    logits: what reaches a softmax through elementwise ops.
+    touchy: what reaches a softmax or a steep function through elementwise ops.
     """
 
     def __init__(
@@ -126,15 +142,15 @@ class Joint:
         self.graph = graph
         self.known = {node for node in results(graph)[:outputs] if isinstance(node, Node)}
         self.before_layers: set[Node] = set()
-        self.logits: set[Node] = set()
+        self.touchy: set[Node] = set()
         for node in reversed(graph.nodes):
             if node in self.known:
                 self.known.update(node.all_input_nodes)
                 if node in self.before_layers or op(node) in _LAYERS:
                     self.before_layers.update(node.all_input_nodes)
-                passes_on = node in self.logits and (is_pointwise(node) or is_view(node))
-                if passes_on or origin(node) in _SOFTMAXES:
-                    self.logits.update(node.all_input_nodes)
+                passes_on = node in self.touchy and (is_pointwise(node) or is_view(node))
+                if passes_on or origin(node) in _SOFTMAXES or _is_steep(node):
+                    self.touchy.update(node.all_input_nodes)
 
         self.from_data: set[Node] = set()
         self.from_weights: set[Node] = set()
@@ -186,8 +202,8 @@ class Joint:
         number = reader.meta.get("seq_nr")
         if number is None or reader.meta.get("partitioner_tag") != "is_backward":
             return []
-        own, after_clone = (  # an op that works in place first clones what it saves
+        own, after_clone = (  # an activation function that works in place first clones its input
             [node for candidate in candidates for node in self._parts[n, candidate]]
             for n in (number, number + 1)
         )
-        return own or after_clone
+        return own or (after_clone if any(c in _GENTLE_ORIGINS for c in candidates) else [])

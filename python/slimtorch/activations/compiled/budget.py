@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from slimtorch.activations import compiled_ops
 from slimtorch.activations.allocation import Claim, allocate, prior
-from slimtorch.activations.compiled_graph import (
+from slimtorch.activations.compiled import calls
+from slimtorch.activations.compiled.graph import (
     argument,
     count,
     evaluate,
@@ -51,7 +51,7 @@ def total(forward: GraphModule, outputs: int) -> Bytes:
 def spend(forward: GraphModule, backward: GraphModule, outputs: int, nbytes: float) -> None:
     """Raises the rates from their floors until the graph holds `nbytes`."""
     sizes = held(forward, outputs)
-    encoders = [node for node in sizes if node.target is compiled_ops.encode]
+    encoders = [node for node in sizes if node.target is calls.encode]
     claims = []
     for node in encoders:
         floor = argument(node, "rate")
@@ -70,10 +70,10 @@ def report(
     forward: GraphModule, outputs: int, before: Bytes, least: Bytes, reasons: Mapping[str, str]
 ) -> None:
     """The graph would hold `before` uncompressed, and `least` at the floors."""
-    begin = forward.graph.find_nodes(op="call_function", target=compiled_ops.begin)[0]
+    begin = forward.graph.find_nodes(op="call_function", target=calls.begin)[0]
     exact: defaultdict[str, Bytes] = defaultdict(int)
     for node, size in held(forward, outputs).items():
-        if node.target not in compiled_ops.PACKERS and node not in begin.users:
+        if node.target not in calls.PACKERS and node not in begin.users:
             small = count(node) < MIN_VALUES
             exact[SMALL.reason if small else reasons.get(node.name, _UNEXPLAINED)] += size
     after, kept = total(forward, outputs), sum(exact.values())
