@@ -69,7 +69,7 @@ def fixed_runs(x: Tensor, rate: int) -> tuple[Runs, float]:
     x = memory(x, channel_runs(x, 1).shape)
     out, gate = torch.empty_like(x), gates.pack_gate(x, 0, math.nan)
     codec, ones = (rate, 0, None, None, None), x.new_ones(2, x.size(1), dtype=torch.float32)
-    relu = Derivation(*ones, ones, False, gate, (0.0, math.nan, 0.0))
+    relu = Derivation(ones[0], ones[1], ones, False, gate, (0.0, math.nan, 0.0))
     data, _ = fixed.encode_fixed(x, *codec, False)
     fixed.decode_fixed(out, *codec, data, *NOTHING)
     if not F.mse_loss(out, x) < 1.2 * fixed.noise(rate) * x.var():

@@ -15,8 +15,13 @@ __global__ void __launch_bounds__(kTileThreads) runs_kernel(const __grid_constan
   const int64_t index = tile_index();
   if (index >= args.geometry.tiles()) return;
   Tile<Bits, kAlong> tile(warp_memory(Tile<Bits, kAlong>::bytes(kMaxGroup)), args.geometry, index);
-  if constexpr (!std::is_same_v<Args, FixedDecodeArgs>) {
-    if (args.in) tile.read(static_cast<const Bits*>(args.in));
+  if constexpr (std::is_same_v<Args, FixedDecodeArgs>) {
+    // The units are read one after another, so all are asked for first: two 32-byte sectors each.
+    const int units = head_units(args.codec.rate) + args.codec.rate;
+    for (int sector = lane_index(); sector < 2 * units; sector += kLanes)
+      prefetch(args.data + index * units * kTileGroups + sector * 16);
+  } else if (args.in) {
+    tile.read(static_cast<const Bits*>(args.in));
   }
   process<T>(args, Position{index, 0, tile.count()}, tile);
   if constexpr (!std::is_same_v<Args, FixedEncodeArgs>) tile.write(static_cast<Bits*>(args.out));

@@ -94,6 +94,17 @@ def test_noise_is_new_for_each_micro_batch_and_averages_out():
     assert error(mean, exact).overall < error(draws[0], exact).overall / 3.5
 
 
+@pytest.mark.parametrize("settings", [{}, {"ratio": 16}])
+def test_ranks_with_one_seed_get_noise_of_their_own(monkeypatch, settings):
+    model, x, draws = small_cnn(), images(), []
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for rank in (0, 0, 1):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        draws.append(step(compress_activations(**settings), model, x)[0])
+    assert torch.equal(draws[0], draws[1])
+    assert not torch.equal(draws[0], draws[2])
+
+
 def test_the_budget_holds_when_batches_and_models_change():
     saved, models = (
         compress_activations(ratio=14),

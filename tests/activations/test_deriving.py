@@ -111,6 +111,14 @@ def test_projections_derive_their_input_from_a_norm(device, norm, dtype, setting
     assert sum(report.exact_bytes().values()) < x.nbytes / 8
 
 
+@pytest.mark.parametrize("norm", TOKEN_NORMS)
+@pytest.mark.parametrize("given", [nn.Parameter, lambda x: x, lambda x: x.requires_grad_()])
+def test_a_norm_of_the_callers_tensor(norm, given):
+    x, norm, layer = given(torch.randn(150, 96) * 5), TOKEN_NORMS[norm](), nn.Linear(96, 8)
+    errors, _ = compare(lambda: project(layer(norm(x))), [norm.weight, layer.weight], **FINE[0])
+    assert max(errors) < ERROR
+
+
 def swiglu(x):
     gate, up = x.chunk(2, -1)
     return F.silu(gate) * up

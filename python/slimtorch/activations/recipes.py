@@ -116,6 +116,14 @@ def _statistics(event: Event) -> tuple[Tensor, Tensor] | None:
     return _flat(policy.saved(node, "result1")), _flat(policy.saved(node, "result2"))
 
 
+def _input(event: Event) -> Operand | None:
+    """What a norm saved of its input, which autocast or a change of layout may have copied."""
+    node = event.result.grad_fn
+    if event.slots and hasattr(node, "_raw_saved_input"):
+        return event.memories.operand(policy.saved(node, "input"))
+    return event.first
+
+
 def _batch_norm(
     event: Event,
     input: Tensor,
@@ -139,7 +147,7 @@ def _normalised_maps(
 ) -> Recipe | None:
     """The arguments are those of `batch_norm_elemt`, which SyncBatchNorm calls."""
     terms = Derivation(_flat(statistics[0]), _flat(statistics[1]), _affine(weight, bias))
-    return _as_norm(event.first, event.result, runs(event.result, 1), terms)
+    return _as_norm(_input(event), event.result, runs(event.result, 1), terms)
 
 
 def _has_rows(x: Tensor, first_dim: int) -> bool:
@@ -158,7 +166,7 @@ def _layer_norm(
     if statistics is None or not _has_rows(input, first_dim):
         return _repeated(event)
     terms = Derivation(*statistics, _affine(weight, bias), rowwise=True)
-    return _as_norm(event.first, event.result, row_runs(input, first_dim), terms)
+    return _as_norm(_input(event), event.result, row_runs(input, first_dim), terms)
 
 
 def _rms_norm(
@@ -171,7 +179,7 @@ def _rms_norm(
     """Where it is not one kernel, it also saves its input as float32, and that times rstd."""
     first_dim, saved = -len(normalized_shape), [slot.tensor for slot in event.slots]
     rstd = [x for x in saved if x.ndim == input.ndim and x.size(-1) == 1]
-    if not rstd or not _has_rows(input, first_dim):
+    if not rstd or saved[0].shape != input.shape or not _has_rows(input, first_dim):
         return _repeated(event)
     root, *others = (event.memories.operand(x) for x in saved if x.shape == input.shape)
     grouping, terms = row_runs(input, first_dim), Derivation(rstd=_flat(rstd[0]), rowwise=True)
@@ -194,7 +202,7 @@ def _group_norm(
         return _repeated(event)
     mean, rstd = (x.repeat_interleave(input.size(1) // num_groups) for x in statistics)
     terms = Derivation(mean, rstd, None if affine is None else affine.repeat(1, len(input)))
-    return _as_norm(event.first, event.result, row_runs(input, 2), terms)
+    return _as_norm(_input(event), event.result, row_runs(input, 2), terms)
 
 
 def _rectifier(event: Event, *_: Any, **__: Any) -> Recipe | None:
