@@ -12,7 +12,7 @@ from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.packing import pack, unpack
 from slimtorch.ops.stats import group_stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckResult",

@@ -91,7 +91,8 @@ class _Wrapped:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call, context = super().__call__, self.__dict__.get(_CONTEXT)  # type: ignore[misc]
-        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        # In torch 2.11, is_exporting() is true under torch.compile too.
+        exporting = torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if context is None or exporting or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         if getattr(self, "_is_replica", False):
