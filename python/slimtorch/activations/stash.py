@@ -119,7 +119,7 @@ class Stash:
         values = self._read(layout, mask)
         if mask is None and not probing.is_on:
             self._lent = None
-        if self.dense or values.stride() == slot.strides:
+        if self.dense or values.stride() == slot.strides or _attends_alike(slot):
             return values
         return layout.empty(self.device).copy_(values)
 
@@ -198,6 +198,12 @@ class Stash:
             self._lent, reference = (values, streams.current(self.device)), weakref.ref(self)
             torch.autograd.Variable._execution_engine.queue_callback(lambda: _recall(reference()))
         return values
+
+
+def _attends_alike(slot: Slot) -> bool:
+    """Whether attention would choose the same kernel for a dense copy of this slice."""
+    is_operand = isinstance(slot.need, Approximate) and slot.need.by == "steps"
+    return is_operand and not any(n % 8 for n in (slot.shape[-1], *slot.strides[:-1]))
 
 
 def _recall(stash: Stash | None) -> None:

@@ -116,7 +116,7 @@ def encode(
     energy = _total(distances * distances, 8)
     h = _transposed(_hadamard(distances * g.signs, (1, 2, 4, 8, 16, 32)))
 
-    gain = (1 / energy.double().sqrt().float()).where(energy > 0, 0) / g.step
+    gain = (1 / energy.sqrt()).where(energy > 0, 0) / g.step
     codes = (h * gain + (g.top + 1) * 0.5).clamp(min=0).minimum(g.top).long()
     dot = _total(h * g.level(codes), 16)
     scale = (energy / dot).where(dot > 0, 0) * g.kept
