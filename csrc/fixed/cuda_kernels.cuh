@@ -9,8 +9,13 @@
 
 namespace slimtorch::cuda {
 
+// The least blocks on a multiprocessor. Left to itself, ptxas spills to fit more of a gate's.
+template <class Args>
+constexpr int kRunsBlocks = std::is_same_v<Args, GateArgs> ? 16 : 0;
+
 template <class T, bool kAlong, class Args>
-__global__ void __launch_bounds__(kTileThreads) runs_kernel(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kTileThreads, kRunsBlocks<Args>)
+    runs_kernel(const __grid_constant__ Args args) {
   using Bits = typename T::Bits;
   const int64_t index = tile_index();
   if (index >= args.geometry.tiles()) return;

@@ -63,7 +63,7 @@ struct Rotation {
   F pivot;
   U random;
 
-  SLIM_LANE Rotation(const FixedCodec& codec, const Position& position, const Presence* open) {
+  SLIM_LANE Rotation(const FixedCodec& codec, const Position& position, bool gated, Presence open) {
     const uint64_t seed = codec.seed + (codec.counter ? *codec.counter * 0x9e3779b97f4a7c15ull : 0);
     const U hash = group_hash(seed, position.tile, lane_index() + uint32_t(position.first_lane));
     signs = {hash, mix(hash + 1u)};
@@ -71,12 +71,12 @@ struct Rotation {
     live = Presence::first(position.count);
     mirrored = Presence::none();
     pivot = splat(0.0f);
-    if (open && codec.pivot) {
+    if (codec.pivot) {
       U run;
       pivot = gather(codec.pivot, position.channel(codec.channels, run));
-      mirrored = {~open->low, ~open->high};
-    } else if (open) {
-      live = {live.low & open->low, live.high & open->high};
+      mirrored = {~open.low, ~open.high};
+    } else if (gated) {
+      live = {live.low & open.low, live.high & open.high};
     }
   }
 };
@@ -145,7 +145,7 @@ SLIM_LANE void process(const FixedEncodeArgs& args, const Position& position, Ti
   }
   if (!args.data) return;
   if (codec.gate) open = position.load_gate(codec.gate);
-  const Rotation rotation(codec, position, codec.gate || args.new_gate ? &open : nullptr);
+  const Rotation rotation(codec, position, codec.gate || args.new_gate, open);
 
   F sum = splat(0.0f), peak = sum;
   SLIM_UNROLL_GPU
@@ -230,7 +230,7 @@ SLIM_LANE void process(const FixedDecodeArgs& args, const Position& position, Ti
   const uint16_t* const units = position.row(args.data, heads + codec.rate);
   const U bits = heads == 2 ? load(units) | load(units + kTileGroups) << 16 : load(units);
   const Presence open = codec.gate ? position.load_gate(codec.gate) : Presence::none();
-  const Rotation rotation(codec, position, codec.gate ? &open : nullptr);
+  const Rotation rotation(codec, position, codec.gate, open);
   const Deriver deriver(args.derivation, position);
 
   F v[kMaxGroup];
