@@ -2,6 +2,7 @@
 
 import math
 import random
+import weakref
 
 import pytest
 import slimtorch
@@ -202,6 +203,26 @@ def test_the_output_of_relu6_may_change_in_place(size, exclude):
     x, activation = leaf(4, 4, size, size), nn.ReLU6()
     errors, _ = compare(lambda: project(activation(x * 5).mul_(-2)), [x], exclude=exclude)
     assert errors == [0]
+
+
+@pytest.mark.parametrize("activation", [torch.relu_, F.silu])
+def test_a_norms_input_is_freed_before_the_next_layer_allocates(activation):
+    x, norm, layer = leaf(8, 16, 32, 32), nn.BatchNorm2d(16), nn.Conv2d(16, 16, 1)
+    alive = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.conv2d:
+                alive.append(storage() is not None)
+            return func(*args, **kwargs or {})
+
+    with Spy(), slimtorch.compress_activations() as saved:
+        h = x + 1
+        with torch._C.DisableTorchFunction():
+            storage = weakref.ref(h.untyped_storage())
+        h = layer(h := activation(h := norm(h)))
+    assert alive == [False]
+    assert packed_layers(saved.report()) == ["BatchNorm2d"]
 
 
 def test_a_frozen_norm_in_eval_keeps_no_values(device):

@@ -72,6 +72,17 @@ def _can_give(operand: Operand, tolerance: Tolerance) -> bool:
     return can_follow(operand.value.recipe, wanted)
 
 
+def prepare(recipe: Recipe | None, tolerance: Tolerance) -> bool:
+    """For a norm's result that is about to be saved: asks now for what its input will need."""
+    if recipe is None or not _is_norm(recipe.step):
+        return False
+    root = recipe.operands[0].value.stash
+    if root is None or root.tensor is None or root.holds or root.exact:
+        return False
+    root.want(_passed_on(tolerance, recipe.step))
+    return True
+
+
 def follow(stash: Stash, ledger: Ledger) -> None:
     """Makes the stash derive its values, given `can_follow`. Its sources settle after it."""
     recipe, tolerance = stash.value.recipe, stash.wanted

@@ -72,11 +72,14 @@ def _batch_norm(node: Node) -> dict[str, Need]:
     return {"input": MAP if reads else SHAPE, "weight": WEIGHT, **statistics}
 
 
+def layer_tolerance(weight: Tensor) -> Tolerance:
+    return PROJECTION if weight.ndim <= 2 else DEPTHWISE if weight.size(1) == 1 else LAYER
+
+
 def _convolution(node: Node) -> dict[str, Need]:
     if not _trains(node, 1):
         return {"input": SHAPE, "weight": WEIGHT}
-    depthwise = node._saved_groups > 1 and saved(node, "weight").size(1) == 1
-    return {"input": Approximate(DEPTHWISE, 1) if depthwise else MAP, "weight": WEIGHT}
+    return {"input": Approximate(layer_tolerance(saved(node, "weight")), 1), "weight": WEIGHT}
 
 
 def by_rows(x: Tensor, first_dim: int, channel_dim: int, tolerance: Tolerance) -> Approximate:
@@ -228,7 +231,7 @@ def layer_operands(
 ) -> tuple[Any, Any] | None:
     """The input and the weight, if the call is a convolution or a projection."""
     if func in _LAYERS:
-        x, weight, *_ = *args, *(kwargs[name] for name in ("input", "weight")[len(args) :])
+        x, weight, *_ = *args, *(kwargs.get(name) for name in ("input", "weight")[len(args) :])
         return x, weight
     place = _MATRIX_PRODUCTS.get(func)
     if place is None or len(args) < place + 2:

@@ -20,6 +20,7 @@ from slimtorch.activations.needs import (
     Need,
     Provisional,
     Shape,
+    Tolerance,
     WindowIndices,
 )
 from slimtorch.activations.slot import Slot
@@ -242,6 +243,14 @@ class Store:
         self._approximate(source, roots, need)
         stash.sources = [source]
         stash.value.follow(recipes.from_roots(Operand(source.value, Layout.of(roots))))
+
+    def expect(self, x: Operand, tolerance: Tolerance) -> None:
+        """A layer is about to save `x`. Its source is freed before the layer allocates."""
+        if deriving.prepare(x.value.recipe, tolerance):
+            own = {ref: None for ref in self._pending if ref() is x.value.stash}
+            self._pending = {ref: None for ref in self._pending if ref not in own}
+            self.settle()
+            self._pending = own
 
     def is_crowded(self) -> bool:
         return len(self._pending) > _MOST_PENDING

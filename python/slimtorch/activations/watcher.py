@@ -171,10 +171,15 @@ class Watcher(TorchFunctionMode):
         for x, limit, gain in () if self.store.coder.has_fixed_sizes else call.caps():
             if (operand := self._memories.operand(x)) and (stash := operand.value.stash):
                 stash.caps.append((limit, gain))
-        self.after_layer(call.operands)
+        self._after_layer(call.operands)
         return result
 
-    def after_layer(self, inputs: list[Tensor]) -> None:
+    def _before_layer(self, x: object, weight: object) -> None:
+        trains = has_plain_memory(weight) and weight.requires_grad and torch.is_grad_enabled()
+        if trains and (operand := self._memories.operand(x)):
+            self.store.expect(operand, policy.layer_tolerance(weight))  # type: ignore[arg-type]
+
+    def _after_layer(self, inputs: list[Tensor]) -> None:
         for stash, need in self._flow.into_layer(inputs):
             self.store.confirm(stash, need)
         self.store.settle()
@@ -186,6 +191,9 @@ class Watcher(TorchFunctionMode):
         derives = is_cheap and not self.store.coder.is_lossless
         derives = derives and (torch.is_grad_enabled() or func is torch.batch_norm_elemt)
         first = self._memories.operand(args[0]) if derives and args else None
+        layer = policy.layer_operands(func, args, kwargs, self._memories.is_weight)
+        if layer is not None:
+            self._before_layer(*layer)
         first_node = torch._C._autograd._get_sequence_nr()
         slots: list[Slot] = []
         bases: list[Tensor] = []
@@ -198,7 +206,6 @@ class Watcher(TorchFunctionMode):
         if not slots and (not outputs or getattr(func, "__name__", "") == "__get__"):
             return result
 
-        layer = policy.layer_operands(func, args, kwargs, self._memories.is_weight)
         inputs = _tensors((*args, *kwargs.values()))
         self._note_made(inputs, [*outputs, *(slot.tensor for slot in slots)], layer is not None)
         if func in recipes.CASTS and inputs and has_plain_memory(result):
@@ -212,7 +219,7 @@ class Watcher(TorchFunctionMode):
             verdicts = policy.needs_in_call(func, layer is not None, outputs, first_node)
             self._save_call(event, list(verdicts), layer, bases)
         if layer is not None:
-            self.after_layer(_tensors(layer[:1]))
+            self._after_layer(_tensors(layer[:1]))
         elif slots and (self.store.is_crowded() or not is_cheap):
             self.store.settle()
         return result
