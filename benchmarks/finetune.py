@@ -36,7 +36,7 @@ def train(args: argparse.Namespace, compress: bool) -> tuple[list[float], float]
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=60)
     harness.add_compression(parser)
     args = parser.parse_args()
     rows, exact = harness.Rows("finetune", args), train(args, compress=False)

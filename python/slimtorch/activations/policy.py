@@ -231,8 +231,8 @@ def layer_operands(
 ) -> tuple[Any, Any] | None:
     """The input and the weight, if the call is a convolution or a projection."""
     if func in _LAYERS:
-        x, weight, *_ = *args, *(kwargs.get(name) for name in ("input", "weight")[len(args) :])
-        return x, weight
+        given = kwargs | dict(zip(("input", "weight"), args, strict=False))
+        return given.get("input"), given.get("weight")
     place = _MATRIX_PRODUCTS.get(func)
     if place is None or len(args) < place + 2:
         return None
