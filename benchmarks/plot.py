@@ -1,4 +1,4 @@
-"""Draws peak memory against step time from the last run of `benchmarks.step` for ResNet-50."""
+"""Draws peak memory against step time for the run of `benchmarks.step` with most methods."""
 
 import argparse
 import json
@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-
-from benchmarks.models import RESNET50
 
 FAMILIES = {  # in the order in which they are matched against a method's name
     "slimtorch": (("slimtorch", "ratio", "threshold"), "#d1495b", "o"),
@@ -17,11 +15,13 @@ FAMILIES = {  # in the order in which they are matched against a method's name
 }
 
 
-def last_run(file: Path) -> list[dict[str, Any]]:
-    rows = [json.loads(line) for line in file.read_text().splitlines()]
-    rows = [r for r in rows if (r["model"], r["layout"]) == (RESNET50, "channels_last")]
-    rows = [row for row in rows if not row["autocast"]]
-    return rows[max(i for i, row in enumerate(rows) if row["method"] == "plain") :]
+def widest_run(file: Path) -> list[dict[str, Any]]:
+    runs: list[list[dict[str, Any]]] = []
+    for row in map(json.loads, file.read_text().splitlines()):
+        if row["method"] == "plain":
+            runs.append([])
+        runs[-1].append(row)
+    return max(reversed(runs), key=len)
 
 
 def main() -> None:
@@ -29,8 +29,11 @@ def main() -> None:
     parser.add_argument("rows", type=Path)
     parser.add_argument("image", type=Path)
     args = parser.parse_args()
-    rows, figure = last_run(args.rows), Figure((7.5, 4.2), layout="constrained")
-    axes, title = figure.subplots(), f"ResNet-50, batch {rows[0]['batch']}; {rows[0]['device']}"
+    rows, figure = widest_run(args.rows), Figure((7.5, 4.2), layout="constrained")
+    axes, title = (
+        figure.subplots(),
+        f"{rows[0]['model']}, batch {rows[0]['batch']}; {rows[0]['device']}",
+    )
     for family, (words, colour, marker) in FAMILIES.items():
         own = [row for row in rows if any(word in row["method"] for word in words)]
         rows = [row for row in rows if row not in own]
@@ -38,12 +41,14 @@ def main() -> None:
         axes.scatter(
             [x for x, _ in points], [y for _, y in points], c=colour, marker=marker, label=family
         )
-        for row, point in zip(own, points, strict=True):
-            axes.annotate(
-                row["method"], point, (0, 6), textcoords="offset points", size=8, ha="center"
-            )
+        ordered = sorted(
+            zip(points, (row["method"] for row in own), strict=True), key=lambda p: p[0][1]
+        )
+        for place, (point, name) in enumerate(ordered):  # below and above in turn
+            offset = (0, 6 if place % 2 else -13)
+            axes.annotate(name, point, offset, textcoords="offset points", size=8, ha="center")
     axes.set(xlabel="step time, ms", ylabel="peak above weights and gradients, MB", title=title)
-    axes.margins(0.1)
+    axes.margins(0.12)
     axes.set_ylim(bottom=0)
     axes.legend()
     figure.savefig(args.image, dpi=110)
