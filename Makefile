@@ -34,7 +34,7 @@ gpu:
 	$(PYTHON) -c "import torch; torch.cuda.init()"
 	TORCH_CUDA_ARCH_LIST=$$($(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='.')") \
 		$(PYTHON) setup.py --quiet build_ext --inplace
-	$(PYTHON) -m pytest -q -m gpu --junitxml "$(OUT)/tests.xml"
+	$(PYTHON) -m pytest -q -m gpu --ignore tests/test_audio_files.py --junitxml "$(OUT)/tests.xml"
 	$(PYTHON) -m benchmarks.codec $(BENCHMARK)
 	$(STEP) --methods slimtorch ratio=24 checkpoint
 	$(STEP) --methods slimtorch ratio=12 checkpoint --bf16

@@ -2,14 +2,12 @@
 
 import gc
 
-import peft
 import pytest
 import slimtorch
 import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-import transformers
 from slimtorch.activations import measure
 from steps import compare, gradients, images, leaf, project
 from torch import nn
@@ -100,6 +98,7 @@ def test_cross_entropy_is_exact(device, settings):
 
 
 def language_model(kind, attention):
+    transformers = pytest.importorskip("transformers")
     sizes = {
         "vocab_size": 100,
         "num_hidden_layers": 2,
@@ -135,6 +134,7 @@ def test_hugging_face_models(device, kind, attention):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_llama_with_lora_in_bfloat16(device, autocast):
+    peft = pytest.importorskip("peft")
     base = language_model("llama", "sdpa").to(device, torch.float32 if autocast else torch.bfloat16)
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1)
     model, ids = peft.get_peft_model(base, config), torch.randint(100, (4, 64), device=device)
