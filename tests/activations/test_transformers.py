@@ -175,3 +175,15 @@ def test_a_patched_attention_function_is_the_one_that_runs(monkeypatch):
         for context in (None, slimtorch.compress_activations())
     ]
     assert torch.equal(*losses)
+
+
+@pytest.mark.parametrize("settings", [{}, {"ratio": 8}])
+@pytest.mark.parametrize("shape", [(4, 1, 1), (4, 4, 64, 1), (4, 4, 64, 64)])
+def test_masked_scores_never_swamp_the_gradient_of_a_factor(shape, settings):
+    scores, factor = leaf(4, 4, 64, 64), torch.ones(shape, requires_grad=True)
+    layer, future = nn.Linear(64, 8), torch.ones(64, 64).triu(1).bool()
+
+    def loss():
+        return project(layer(((scores * 2).masked_fill(future, -1e9) * (factor + 0)).softmax(-1)))
+
+    assert compare(loss, [factor], **settings)[0][0] < 0.3

@@ -2,7 +2,8 @@
 
 A product's gradient is its other operand times what comes back. Under a logarithm or a division
 that is large just where the operand is small, and an error would swamp it. What comes back from a
-layer has no such tie to single values.
+layer has no such tie to single values. Scores on their way into a softmax stay exact too, since a
+mask's fill value would swamp its neighbours.
 """
 
 import weakref
@@ -51,19 +52,21 @@ class Flow:
         if not self._waiting:
             return
         oldest, seen = min(self._waiting), set()
-        paths: list[tuple[Node, bool]] = [(x.grad_fn, False) for x in inputs]
+        paths: list[tuple[Node, bool, bool]] = [(x.grad_fn, False, False) for x in inputs]
         while paths:
-            node, steep = paths.pop()
+            node, steep, scores = paths.pop()
             name = type(node).__name__
             if name not in _HARMLESS or node in seen or node._sequence_nr() < oldest:
                 continue
             if name.startswith("Pow") and getattr(node, "_saved_exponent", 0) not in (2, 3):
                 steep = True
             seen.add(node)
-            if not steep:
+            scores = scores and not name.startswith("Bmm")
+            if not (steep or scores):
                 for reference, need in self._waiting.pop(node._sequence_nr(), (0, ()))[1]:
                     if stash := reference():
                         yield stash, need
             for place, (before, _) in enumerate(node.next_functions):
                 sharp = name in _STEEP and (place == 1 or not name.startswith("Div"))
-                paths.append((before, sharp or (steep and name not in _REDUCING)))
+                sharp = sharp or (steep and name not in _REDUCING)
+                paths.append((before, sharp, scores or name.startswith("Softmax")))

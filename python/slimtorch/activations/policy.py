@@ -119,8 +119,9 @@ def _scaling(node: Node) -> dict[str, Need]:
         varying = [dim for dim in range(-len(shape), 0) if shape[dim] > 1]
         broadcast = len(shape) <= x.ndim and all(shape[dim] == x.size(dim) for dim in varying)
         if varying and broadcast and math.prod(shape) * _MIN_TERMS <= x.numel():
-            rows = shape == (*x.shape[:-1], 1)
-            return {place: by_rows(x, -1, -1, NORM) if rows else Approximate(GATED, varying[-1])}
+            if shape == (*x.shape[:-1], 1):
+                return {place: Provisional(by_rows(x, -1, -1, NORM))}
+            return {place: Approximate(GATED, varying[-1])}
     return needs
 
 

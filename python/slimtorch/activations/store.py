@@ -189,6 +189,8 @@ class Store:
         if isinstance(need, Provisional):
             stash.hold(x)
             stash.holds += 1
+            if need.then.dim is not None and stash.grouping is None:  # a norm can derive from it
+                stash.grouping, stash.any_grouping = _grouping(x, need.then), False
             stash.is_read = True
             stash.entry.post("exact", x.nbytes, reason=f"read by {reader}")
         elif isinstance(need, Approximate):

@@ -17,6 +17,7 @@ from slimtorch.activations.flow import Flow
 from slimtorch.activations.layers import Layers, Selector
 from slimtorch.activations.needs import (
     EXCLUDED,
+    GATED,
     WEIGHT,
     Approximate,
     Between,
@@ -262,6 +263,9 @@ class Watcher(TorchFunctionMode):
         probed = set()
         for slot, base in zip(event.slots, bases, strict=True):
             need, node = readers.get(id(slot)) or (Exact(f"read by {name}"), None)
+            is_gated = isinstance(need, Approximate) and need.tolerance is GATED
+            if is_gated and self.store.coder.has_fixed_sizes:  # which cannot keep its limit
+                need = Provisional(need)  # type: ignore[arg-type]
             if isinstance(need, Provisional) and self._may_be_a_weight(slot.tensor, event):
                 need = WEIGHT
             if layer is not None and need is WEIGHT and has_plain_memory(layer[1]):
