@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import sys
 import threading
 import warnings
@@ -24,7 +23,7 @@ from slimtorch.activations.slot import Slot
 from slimtorch.activations.store import Store
 from slimtorch.activations.thresholds import DEFAULT_THRESHOLD, Thresholds
 from slimtorch.activations.watcher import Watcher
-from slimtorch.ops.packing import check_threshold
+from slimtorch.ops.packing import check_number, check_threshold
 
 STATE_VERSION = 1
 
@@ -43,11 +42,9 @@ class LowSavingWarning(UserWarning):
 
 
 def _check_ratio(ratio: object) -> float:
-    if isinstance(ratio, bool) or not isinstance(ratio, numbers.Real):
-        raise TypeError(f"ratio must be a number, got {ratio!r}")
-    if not 1 <= float(ratio) < math.inf:
+    if not 1 <= (number := check_number("ratio", ratio)) < math.inf:
         raise ValueError(f"ratio must be finite and 1 or more, as in 24 for a 24th; got {ratio!r}")
-    return float(ratio)
+    return number
 
 
 class compress_activations:

@@ -35,6 +35,7 @@ from slimtorch.activations.needs import (
     Triple,
     WindowIndices,
 )
+from slimtorch.activations.relu import RELUS
 from slimtorch.activations.slot import Slot
 from slimtorch.ops.grouping import MAX_GROUP
 
@@ -82,9 +83,13 @@ def _convolution(node: Node) -> dict[str, Need]:
     return {"input": Approximate(layer_tolerance(saved(node, "weight")), 1), "weight": WEIGHT}
 
 
+def has_rows(x: Tensor, first_dim: int) -> bool:
+    return x.is_contiguous() and math.prod(x.shape[first_dim:]) >= MAX_GROUP
+
+
 def by_rows(x: Tensor, first_dim: int, channel_dim: int, tolerance: Tolerance) -> Approximate:
     """For values that each sample or token scales by its own spread, over `first_dim` and on."""
-    if x.is_contiguous() and math.prod(x.shape[first_dim:]) >= MAX_GROUP:
+    if has_rows(x, first_dim):
         return Approximate(tolerance, first_dim, "rows")
     return Approximate(tolerance, channel_dim)
 
@@ -211,7 +216,7 @@ _LAYER_RULES = {**_PROJECTIONS, "ConvolutionBackward0": _convolution}
 # Calls that save a single tensor. These need no node, which torch hides when they work in place
 # on a view.
 SOLE_NEED: dict[object, Need] = {
-    **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), RECTIFIED),
+    **dict.fromkeys(RELUS, RECTIFIED),
     **dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), TWO_VALUED),
     **dict.fromkeys((torch.dropout, torch.dropout_), TWO_VALUED),
 }

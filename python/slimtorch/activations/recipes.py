@@ -29,7 +29,7 @@ from slimtorch.activations.values import (
 )
 from slimtorch.ops import derivation
 from slimtorch.ops.derivation import Derivation
-from slimtorch.ops.grouping import MAX_GROUP, Grouping, is_dense, row_runs, runs
+from slimtorch.ops.grouping import Grouping, is_dense, row_runs, runs
 from slimtorch.ops.library import FLOAT_DTYPES
 
 _MAX_DEPTH = 10
@@ -150,10 +150,6 @@ def _normalised_maps(
     return _as_norm(_input(event), event.result, runs(event.result, 1), terms)
 
 
-def _has_rows(x: Tensor, first_dim: int) -> bool:
-    return x.is_contiguous() and math.prod(x.shape[first_dim:]) >= MAX_GROUP
-
-
 def _layer_norm(
     event: Event,
     input: Tensor,
@@ -163,7 +159,7 @@ def _layer_norm(
     eps: float = 0,
 ) -> Recipe | None:
     first_dim, statistics = -len(normalized_shape), _statistics(event)
-    if statistics is None or not _has_rows(input, first_dim):
+    if statistics is None or not policy.has_rows(input, first_dim):
         return _repeated(event)
     terms = Derivation(*statistics, _affine(weight, bias), rowwise=True)
     return _as_norm(_input(event), event.result, row_runs(input, first_dim), terms)
@@ -179,7 +175,7 @@ def _rms_norm(
     """Where it is not one kernel, it also saves its input as float32, and that times rstd."""
     first_dim, saved = -len(normalized_shape), [slot.tensor for slot in event.slots]
     rstd = [x for x in saved if x.ndim == input.ndim and x.size(-1) == 1]
-    if not rstd or saved[0].shape != input.shape or not _has_rows(input, first_dim):
+    if not rstd or saved[0].shape != input.shape or not policy.has_rows(input, first_dim):
         return _repeated(event)
     root, *others = (event.memories.operand(x) for x in saved if x.shape == input.shape)
     grouping, terms = row_runs(input, first_dim), Derivation(rstd=_flat(rstd[0]), rowwise=True)
@@ -197,19 +193,18 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 0,
 ) -> Recipe | None:
-    statistics, affine = _statistics(event), _affine(weight, bias)
-    if statistics is None or not _has_rows(input, 2):
+    statistics = _statistics(event)
+    if statistics is None or not policy.has_rows(input, 2):
         return _repeated(event)
+    affine = _affine(weight, bias)
     mean, rstd = (x.repeat_interleave(input.size(1) // num_groups) for x in statistics)
     terms = Derivation(mean, rstd, None if affine is None else affine.repeat(1, len(input)))
     return _as_norm(_input(event), event.result, row_runs(input, 2), terms)
 
 
 def _rectifier(event: Event, *_: Any, **__: Any) -> Recipe | None:
-    norm, clamp = (
-        _norm_behind(event.first, event.result),
-        relu.clamp_of(event.func, event.args, event.kwargs),
-    )
+    norm = _norm_behind(event.first, event.result)
+    clamp = relu.clamp_of(event.func, event.args, event.kwargs)
     if norm is None or clamp is None or len(event.slots) != 1:
         return None
     (terms, grouping), root = norm[0], norm[1].value.stash
@@ -294,7 +289,7 @@ def _power(event: Event, _: Any = None, exponent: Any = None, **__: Any) -> Reci
 def _product(event: Event, *args: Any, **kwargs: Any) -> Recipe | None:
     """A scale for each row, and then one for each column, is an RMSNorm written out."""
     result = event.result
-    if kwargs or not all(map(has_plain_memory, args)) or not _has_rows(result, -1):
+    if kwargs or not all(map(has_plain_memory, args)) or not policy.has_rows(result, -1):
         return _repeated(event)
     large, factor = sorted(args, key=Tensor.numel, reverse=True)
     x = event.memories.operand(large) if large.shape == result.shape else None

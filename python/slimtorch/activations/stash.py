@@ -20,7 +20,7 @@ from slimtorch.activations.needs import (
 from slimtorch.activations.slot import Slot, unchanged
 from slimtorch.activations.values import Fused, Layout, Recipe, Value, dense_like
 from slimtorch.ops import streams
-from slimtorch.ops.derivation import Derivation
+from slimtorch.ops.derivation import NOTHING, Derivation
 from slimtorch.ops.grouping import Grouping, is_dense, runs
 from slimtorch.ops.method import Method
 from slimtorch.ops.packed import PackedTensor
@@ -157,7 +157,7 @@ class Stash:
         elif self._recipe is not None:
             values = self._rebuild(self._recipe)
         else:
-            return self._decode(self._empty(layout), Derivation())
+            return self._decode(self._empty(layout), NOTHING)
         return values.as_strided(layout.shape, layout.strides) if self.dense else values
 
     def _decode(self, out: Tensor, derivation: Derivation) -> Tensor:

@@ -17,12 +17,16 @@ from slimtorch.ops.seeds import fresh_seed
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def check_threshold(name: str, value: object) -> float:
+def check_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not float(value) >= 0:
-        raise ValueError(f"{name} must be 0 or more, got {value!r}")
     return float(value)
+
+
+def check_threshold(name: str, value: object) -> float:
+    if not (number := check_number(name, value)) >= 0:
+        raise ValueError(f"{name} must be 0 or more, got {value!r}")
+    return number
 
 
 def _choice(name: str, value: object, options: Sequence[object]) -> int:
