@@ -9,6 +9,9 @@ SANITIZED = os.environ.get("SLIMTORCH_KERNELS")
 if SANITIZED:
     torch.ops.load_library(SANITIZED)
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
 GPU = pytest.param(
     "cuda",
     marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],

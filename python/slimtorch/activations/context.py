@@ -23,7 +23,8 @@ from slimtorch.activations.slot import Slot
 from slimtorch.activations.store import Store
 from slimtorch.activations.thresholds import DEFAULT_THRESHOLD, Thresholds
 from slimtorch.activations.watcher import Watcher
-from slimtorch.ops.packing import check_number, check_threshold
+from slimtorch.checks import check_number
+from slimtorch.ops.packing import check_threshold
 
 STATE_VERSION = 1
 

@@ -14,6 +14,7 @@ from slimtorch.activations.layers import Selector
 from slimtorch.activations.planner import FIRST_PROBES
 from slimtorch.activations.report import Report
 from slimtorch.activations.wrapper import suspended
+from slimtorch.checks import check_module
 from slimtorch.tables import megabytes, table, times
 
 _TIMED_STEPS = 3
@@ -96,8 +97,7 @@ def check(
     `loss_fn` runs the forward pass and returns the loss. The other arguments are those of
     `compress_activations`. Parameters, gradients, buffers and the random state stay as they were.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_module("model", model)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of the model, got {type(loss_fn).__name__}")
     state = [*model.parameters(), *model.buffers()]

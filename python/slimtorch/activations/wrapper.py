@@ -16,6 +16,7 @@ from torch import nn
 from torch._compile import _disable_dynamo
 
 from slimtorch.activations.context import LowSavingWarning, compress_activations
+from slimtorch.checks import check_module
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _CONTEXT = "_slimtorch_context"  # key in the model's __dict__
@@ -82,8 +83,7 @@ def suspended(model: nn.Module) -> Iterator[None]:
 
 
 def _check_module(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_module("model", model)
 
 
 class _Wrapped:

@@ -1,6 +1,5 @@
 """`pack` and `unpack`: the codec as users call it."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slimtorch.checks import check_choice, check_number
 from slimtorch.ops.grouping import dense, runs, window_of, windows
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.method import DIFFERENCES, KEEPS, REPRESENTATIVES, Method
@@ -17,22 +17,10 @@ from slimtorch.ops.seeds import fresh_seed
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def check_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
-
-
 def check_threshold(name: str, value: object) -> float:
     if not (number := check_number(name, value)) >= 0:
         raise ValueError(f"{name} must be 0 or more, got {value!r}")
     return number
-
-
-def _choice(name: str, value: object, options: Sequence[object]) -> int:
-    if value not in options:
-        raise ValueError(f"{name} must be one of {options}, got {value!r}")
-    return options.index(value)
 
 
 def _threshold_row(name: str, value: float | Tensor, channels: int) -> np.ndarray:
@@ -98,11 +86,11 @@ def pack(
     """
     check_float_tensor("x", x)
     partial = partial_threshold is not None
-    _choice("keep", keep, KEEPS)
+    check_choice("keep", keep, KEEPS)
     method = Method(
-        graded=_choice("graded", graded, (False, True)),
-        difference=_choice("difference", difference, DIFFERENCES) or int(not graded),
-        representative=_choice("representative", representative, REPRESENTATIVES),
+        graded=check_choice("graded", graded, (False, True)),
+        difference=check_choice("difference", difference, DIFFERENCES) or int(not graded),
+        representative=check_choice("representative", representative, REPRESENTATIVES),
         keeps_max=int(partial and keep != "min"),
         keeps_min=int(partial and keep != "max"),
     )

@@ -1,0 +1,1 @@
+"""Triton kernels. Only an op that gets a CUDA tensor imports them."""
