@@ -43,7 +43,7 @@ def _as_int8(weight: Tensor) -> tuple[Tensor, Tensor | int]:
 
 
 class _Block(nn.Module):
-    def __init__(self, before: int, after: int, activation: nn.Module) -> None:
+    def __init__(self, before: int, after: int, activation: nn.Module, project: bool) -> None:
         super().__init__()
         self.activation = activation
         self.stride, self.added = after // before, after - before
@@ -54,20 +54,30 @@ class _Block(nn.Module):
             nn.Conv2d(after, after, 3, 1, 1, bias=False),
             nn.BatchNorm2d(after),
         )
+        self.projection = None
+        if project and self.added:
+            self.projection = nn.Sequential(
+                nn.Conv2d(before, after, 1, 2, bias=False), nn.BatchNorm2d(after)
+            )
+
+    def shortcut(self, x: Tensor) -> Tensor:
+        if self.projection is not None:
+            return self.projection(x)
+        return F.pad(x[..., ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = F.pad(x[..., ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
+        shortcut = self.shortcut(x)
         return self.activation(self.body(x) + shortcut)
 
 
-def resnet20(activation: nn.Module) -> nn.Module:
-    """The CIFAR-10 network of He et al., with zero-padded shortcuts."""
-    widths = [16] * 4 + [32] * 3 + [64] * 3
+def cifar_resnet(activation: nn.Module, depth: int = 20, project: bool = False) -> nn.Module:
+    """The CIFAR-10 network of He et al. Shortcuts that widen are zero-padded, or else projected."""
+    widths = [16] + [width for width in (16, 32, 64) for _ in range(depth // 6)]
     return nn.Sequential(
         nn.Conv2d(3, 16, 3, padding=1, bias=False),
         nn.BatchNorm2d(16),
         activation,
-        *(_Block(*pair, activation) for pair in itertools.pairwise(widths)),
+        *(_Block(*pair, activation, project) for pair in itertools.pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Linear(64, 10),

@@ -8,25 +8,37 @@ from slimtorch.activations.report import Report
 from slimtorch.activations.trial import CheckResult, check
 from slimtorch.activations.tuning import TuneResult, tune_threshold
 from slimtorch.activations.wrapper import context_of, unwrap, wrap
+from slimtorch.graph.tracing import TraceError
 from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.packing import pack, unpack
+from slimtorch.ops.scores import filter_scores
 from slimtorch.ops.stats import group_stats
+from slimtorch.pruning.pruner import FilterPruner
+from slimtorch.pruning.report import PruningReport, StepResult
+from slimtorch.serialization.files import load, save
 
 __version__ = "0.2.0"
 
 __all__ = [
     "CheckResult",
+    "FilterPruner",
     "LowSavingWarning",
     "PackedTensor",
+    "PruningReport",
     "Report",
+    "StepResult",
+    "TraceError",
     "TuneResult",
     "check",
     "checkpoint",
     "compress_activations",
     "context_of",
+    "filter_scores",
     "group_stats",
+    "load",
     "nn",
     "pack",
+    "save",
     "tolerates",
     "tune_threshold",
     "unpack",

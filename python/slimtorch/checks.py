@@ -1,7 +1,7 @@
 """Checks of arguments. Each error names the argument and what arrived."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -30,3 +30,15 @@ def check_choice(name: str, value: object, options: Sequence[object]) -> int:
 def check_module(name: str, value: object) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be an nn.Module, got {type(value).__name__}")
+
+
+def check_state(state: object, owner: str, keys: set[str], version: int) -> None:
+    """That `state` is what `owner.state_dict()` gives, at this version."""
+    if not isinstance(state, Mapping) or not {"version", *keys} <= set(state):
+        got = f"keys {list(state)[:4]}" if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(f"state must come from {owner}.state_dict(), got {got}")
+    if state["version"] != version:
+        raise ValueError(
+            f"state has version {state['version']!r}, and this slimtorch reads version "
+            f"{version}: upgrade slimtorch"
+        )

@@ -14,7 +14,6 @@ from torch._compile import _disable_dynamo
 
 from slimtorch.activations import compiled
 from slimtorch.activations.budget import Budget
-from slimtorch.activations.layers import Selector, as_selectors
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import EXCLUDED, SMALL
 from slimtorch.activations.planner import Planner
@@ -23,7 +22,8 @@ from slimtorch.activations.slot import Slot
 from slimtorch.activations.store import Store
 from slimtorch.activations.thresholds import DEFAULT_THRESHOLD, Thresholds
 from slimtorch.activations.watcher import Watcher
-from slimtorch.checks import check_number
+from slimtorch.checks import check_number, check_state
+from slimtorch.layer_selectors import Selector, as_selectors
 from slimtorch.ops.packing import check_threshold
 
 STATE_VERSION = 1
@@ -85,7 +85,7 @@ class compress_activations:
         if not isinstance(enabled, bool):
             raise TypeError(f"enabled must be True or False, got {enabled!r}")
         self._planner = None if ratio is None else Planner(_check_ratio(ratio))
-        self._enabled, self._exclude = enabled, as_selectors(exclude)
+        self._enabled, self._exclude = enabled, as_selectors("exclude", exclude)
         self._ledger = Ledger()
         self._open: tuple[contextlib.ExitStack, Watcher | None, compiled.Session] | None = None
 
@@ -99,14 +99,7 @@ class compress_activations:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The settings are not part of the state, so the ratio may differ."""
-        if not isinstance(state, Mapping) or not {"version", "budget"} <= set(state):
-            got = f"keys {list(state)[:4]}" if isinstance(state, Mapping) else type(state).__name__
-            raise ValueError(f"state must come from compress_activations.state_dict(), got {got}")
-        if state["version"] != STATE_VERSION:
-            raise ValueError(
-                f"state has version {state['version']!r}, and this slimtorch reads version "
-                f"{STATE_VERSION}: upgrade slimtorch"
-            )
+        check_state(state, "compress_activations", {"budget"}, STATE_VERSION)
         if self._planner is not None and state["budget"] is not None:
             self._planner.load_state_dict(state["budget"])
 

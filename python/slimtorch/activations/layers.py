@@ -1,27 +1,16 @@
 """Follows which module is running, to name layers and to apply `exclude`."""
 
 import contextlib
-import fnmatch
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from slimtorch.activations.module_hooks import observing
+from slimtorch.layer_selectors import Selector, selects
 
-Selector = str | nn.Module | type[nn.Module]
 Surround = Callable[[nn.Module, tuple[Any, ...]], Callable[[], None] | None]
-
-
-def as_selectors(exclude: Selector | Iterable[Selector]) -> tuple[Selector, ...]:
-    single = isinstance(exclude, str | nn.Module | type) or not isinstance(exclude, Iterable)
-    selectors: tuple[Any, ...] = (exclude,) if single else tuple(exclude)  # type: ignore[arg-type]
-    for item in selectors:
-        is_class = isinstance(item, type) and issubclass(item, nn.Module)
-        if not (is_class or isinstance(item, str | nn.Module)):
-            raise TypeError(f"exclude takes modules, module classes and layer names, got {item!r}")
-    return selectors
 
 
 class Layer(NamedTuple):
@@ -67,11 +56,10 @@ class Layers:
 
     def _learn(self, module: nn.Module, path: str, excluded: bool) -> None:
         for item in self._exclude:
-            if not isinstance(item, str):
-                excluded |= item is module or (isinstance(item, type) and isinstance(module, item))
-            elif path and fnmatch.fnmatchcase(path, item):
+            if selects(item, module, path):
                 excluded = True
-                self.unmatched.discard(item)
+                if isinstance(item, str):
+                    self.unmatched.discard(item)
         known = self._known.get(module, Layer(path or type(module).__name__, False))
         self._known[module] = Layer(known.name, known.excluded or excluded)
         for name, child in module.named_children():

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from slimtorch.activations import measure
 from slimtorch.activations.context import compress_activations
-from slimtorch.activations.layers import Selector
 from slimtorch.activations.planner import FIRST_PROBES
 from slimtorch.activations.report import Report
 from slimtorch.activations.wrapper import suspended
 from slimtorch.checks import check_module
+from slimtorch.layer_selectors import Selector
 from slimtorch.tables import megabytes, table, times
 
 _TIMED_STEPS = 3

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from slimtorch.activations import attention, compiled, policy, recipes, relu
 from slimtorch.activations.flow import Flow
-from slimtorch.activations.layers import Layers, Selector
+from slimtorch.activations.layers import Layers
 from slimtorch.activations.needs import (
     EXCLUDED,
     GATED,
@@ -30,6 +30,7 @@ from slimtorch.activations.slot import Slot
 from slimtorch.activations.stash import Stash
 from slimtorch.activations.store import Store
 from slimtorch.activations.values import Operand, has_plain_memory, is_parameter
+from slimtorch.layer_selectors import Selector
 
 _HAVE_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _OPAQUE = Exact("read by a custom autograd Function, a checkpoint or compiled code")

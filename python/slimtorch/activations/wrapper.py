@@ -33,7 +33,7 @@ def wrap(model: _Model, *settings: Any, **options: Any) -> _Model:
     The other arguments are those of `compress_activations`, or one such object. They replace those
     of an earlier `wrap`.
     """
-    _check_module(model)
+    check_module("model", model)
     if getattr(model.forward, "__func__", None) is nn.Module.forward:
         raise TypeError(
             f"model must have a forward, got a {type(model).__name__} with none: "
@@ -63,7 +63,7 @@ def unwrap(model: _Model) -> _Model:
 
 def context_of(model: nn.Module) -> compress_activations:
     """The `compress_activations` of a wrapped model, for its report and its state."""
-    _check_module(model)
+    check_module("model", model)
     if _CONTEXT not in vars(model):
         inside = [name for name, module in model.named_modules() if _CONTEXT in vars(module)]
         hint = f"; these parts of it are: {inside}" if inside else ""
@@ -80,10 +80,6 @@ def suspended(model: nn.Module) -> Iterator[None]:
     finally:
         for module, context in contexts.items():
             vars(module)[_CONTEXT] = context
-
-
-def _check_module(model: object) -> None:
-    check_module("model", model)
 
 
 class _Wrapped:

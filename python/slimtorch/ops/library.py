@@ -26,12 +26,19 @@ def _refuse_cuda(*_: object) -> NoReturn:
     )
 
 
-def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(
+    schema: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    on_triton: Callable[..., Any] | None = None,
+) -> Any:
     """Defines an op. `reference` specifies it, and runs on devices that have no kernel."""
     name = _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"slimtorch::{name}", fake, lib=_library)
-    if not CUDA_BUILT and not torch.version.hip:
+    if on_triton is not None:
+        _library.impl(name, on_triton, "CUDA")
+    elif not CUDA_BUILT and not torch.version.hip:
         _library.impl(name, _refuse_cuda, "CUDA")
     return getattr(torch.ops.slimtorch, name).default
 

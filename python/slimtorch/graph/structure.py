@@ -1,0 +1,100 @@
+"""The result of the analysis: which channels of which tensors go together, and what they cost."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from slimtorch.graph.rules import rule_of
+from slimtorch.graph.ties import Ids, Units
+from slimtorch.graph.tracing import Example, TraceError, trace
+from slimtorch.graph.walk import Axis, Findings, Layer, Mask, Walk
+from slimtorch.graph.widths import Width
+
+Term = tuple[int, list[Ids]]  # a cost, which shrinks with each of up to two sets of channels
+
+
+@dataclass(frozen=True)
+class Structure:
+    found: Findings
+    calls: list[Layer]  # in eval mode, in the order of execution
+    layers: list[Layer]  # each once, with those that run only in training
+    widths: list[Width]
+    units: Units
+
+    def filters(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.weight is not None]
+
+    def keeping(self, channels: Iterable[tuple[Ids, str]]) -> "Structure":
+        """The structure in which these channels stay too, each set for its reason."""
+        ties = self.found.ties
+        for ids, reason in channels:
+            ties.keep(ids, reason)
+        filters = np.concatenate([ties.new(0), *(layer.outputs for layer in self.filters())])
+        return Structure(self.found, self.calls, self.layers, self.widths, ties.resolve(filters))
+
+    def terms(self, measure: str) -> list[Term]:
+        """The parts of the count of "macs" or of "params"."""
+        if measure == "macs":
+            return [(layer.macs, [layer.outputs, layer.inputs]) for layer in self.calls]
+        axes, shapes = self.found.axes, self.found.shapes
+        return [
+            (shapes[name].numel(), [axes[a].ravel() for a in _axes_of(name, shapes) if a in axes])
+            for name in self.found.parameters
+        ]
+
+    def kept(self, ids: Ids, removed: Mask) -> Mask:
+        """Which of these channels are left. `removed` has an entry for each unit."""
+        return ~np.append(removed, False)[self.units.of_id[ids]]
+
+    def cost(self, measure: str, removed: Mask) -> int:
+        return round(
+            sum(
+                cost * math.prod(self.kept(ids, removed).mean() for ids in sets if len(ids))
+                for cost, sets in self.terms(measure)
+            )
+        )
+
+    def shares(self, ids: Ids) -> NDArray[np.float64]:
+        """The share of these channels in each group, and last the share that stays."""
+        groups = len(self.units.steps)
+        if not len(ids):
+            return np.eye(1, groups + 1, groups)[0]
+        group = np.append(self.units.group, groups)[self.units.of_id[ids]]
+        return np.bincount(group, minlength=groups + 1) / len(ids)
+
+    def cost_matrix(self, measure: str) -> NDArray[np.float64]:
+        """Symmetric Q for which the cost is k Q k, where k holds each group's share left, and 1."""
+        terms, none = self.terms(measure), np.arange(0)
+        first, second = (
+            np.stack([self.shares([*sets, none, none][i]) for _, sets in terms]) for i in (0, 1)
+        )
+        matrix = (first.T * [cost for cost, _ in terms]) @ second
+        return (matrix + matrix.T) / 2
+
+
+def _axes_of(name: str, shapes: Mapping[str, tuple[int, ...]]) -> list[Axis]:
+    return [(name, dim) for dim in range(len(shapes[name]))]
+
+
+def analyse(model: nn.Module, example: Example, pinned: Mapping[str, str]) -> Structure:
+    """`pinned` names the tensors that must keep their shapes, with the reasons."""
+    found = Findings.empty(model)
+    calls = Walk(found, rule_of).run(trace(model, example))
+    every = list(calls)
+    with contextlib.suppress(TraceError):  # training may need labels, or draw its path at random
+        every += Walk(found, rule_of).run(trace(model, example, training=True))
+    for (name, _), ids in found.axes.items():
+        found.ties.place(ids)
+        if reason := pinned.get(name) or found.pinned.get(name):
+            found.ties.keep(ids, reason)
+    layers: dict[str, Layer] = {}
+    for layer in every:
+        layers.setdefault(layer.name, layer)
+    widths = found.widths.finish()
+    nothing = found.ties.resolve(np.arange(0))
+    return Structure(found, calls, list(layers.values()), widths, nothing).keeping([])

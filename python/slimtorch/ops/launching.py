@@ -1,0 +1,32 @@
+"""What the ops over many tensors share: one launch walks a table of their addresses."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+
+def has_kernels(tensors: Sequence[Tensor]) -> bool:
+    """Whether all are dense and on one GPU."""
+    return all(
+        tensor.is_cuda and tensor.device == tensors[0].device and is_dense(tensor)
+        for tensor in tensors
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(tensor.dim_order()).is_contiguous()
+
+
+def upload(values: ArrayLike, device: torch.device) -> Tensor:
+    """The host does not wait for the device."""
+    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=device.type == "cuda")
+
+
+def work_list(counts: Sequence[int], device: torch.device) -> Tensor:
+    """(programs, 2): each program's row of the table, and its place among that row's programs."""
+    rows = np.arange(len(counts)).repeat(counts)
+    places = np.concatenate([np.arange(count) for count in counts])
+    return upload(np.stack([rows, places], 1), device)

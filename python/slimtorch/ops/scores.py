@@ -1,0 +1,160 @@
+"""Filter scores: the norm of a filter's attention map, times its BatchNorm's scale."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimtorch.checks import check_choice
+from slimtorch.ops.launching import has_kernels, upload, work_list
+from slimtorch.ops.library import define
+
+MAX = 0  # the power that stands for the maximum
+POWERS = ("max", 1, 2)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def power_of(p: object) -> int:
+    return check_choice("p", p, POWERS)
+
+
+def _sum_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
+def _maps(weight: Tensor, power: int) -> Tensor:
+    """(filters, channels, ...) to (filters, 1, ...)."""
+    sizes = weight.square() if power == 2 else weight.abs()
+    return sizes.amax(1, keepdim=True) if power == MAX else sizes.sum(1, keepdim=True)
+
+
+def reference(weight: Tensor, gamma: Tensor | None, power: int) -> Tensor:
+    norms = torch.linalg.vector_norm(_maps(weight.to(_sum_dtype(weight)), power).flatten(1), dim=1)
+    return norms if gamma is None else norms * gamma.abs().to(norms.dtype)
+
+
+def _flat(weight: Tensor) -> Tensor:
+    """(filters, channels, positions), with the positions in any order: a view if there is one."""
+    order = [dim for dim in weight.dim_order() if dim > 1]
+    return weight.permute(0, 1, *order).reshape(*weight.shape[:2], math.prod(weight.shape[2:]))
+
+
+def on_triton(weight: Tensor, gamma: Tensor | None, power: int) -> Tensor:
+    from slimtorch.kernels.scores import filter_scores_kernel
+
+    out, flat = _empty(weight, gamma, power), _flat(weight)
+    step = 0 if gamma is None else gamma.stride(0)
+    with torch.cuda.device_of(weight):
+        filter_scores_kernel[(len(out),)](
+            out, flat, gamma, *flat.shape[1:], *flat.stride(), step, power, num_warps=1
+        )
+    return out
+
+
+def _empty(weight: Tensor, gamma: Tensor | None, power: int) -> Tensor:
+    return weight.new_empty(weight.size(0), dtype=_sum_dtype(weight))
+
+
+def _setup(ctx: Any, inputs: tuple[Tensor, Tensor | None, int], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.power = inputs[2]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    """A filter of zeros gets a gradient of zero."""
+    weight, gamma = ctx.saved_tensors
+    wide = weight.to(gradient.dtype)
+    maps = _maps(wide, ctx.power)
+    norms = torch.linalg.vector_norm(maps.flatten(1), dim=1)
+    scale = (gradient if gamma is None else gradient * gamma.abs()) / norms.where(norms > 0, 1)
+    of_maps = maps * scale.view(-1, *[1] * (weight.ndim - 1))
+    if ctx.power == MAX:
+        largest = wide.abs() == maps
+        of_weight = wide.sign() * largest * (of_maps / largest.sum(1, keepdim=True))
+    else:
+        of_weight = wide * (2 * of_maps) if ctx.power == 2 else wide.sign() * of_maps
+    of_gamma = None if gamma is None else (gradient * norms * gamma.sign()).to(gamma.dtype)
+    return of_weight.to(weight.dtype), of_gamma, None
+
+
+filter_scores_op = define(
+    "filter_scores(Tensor weight, Tensor? gamma, int power) -> Tensor", reference, _empty, on_triton
+)
+torch.library.register_autograd(filter_scores_op, _backward, setup_context=_setup)
+
+
+def _check_float(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _DTYPES:
+        got = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a float tensor of 16 bits or more, got {got}")
+
+
+def filter_scores(weight: Tensor, gamma: Tensor | None = None, *, p: int | str = 2) -> Tensor:
+    """One score for each filter: `(weight.abs() ** p).sum(1).flatten(1).norm(dim=1) * gamma.abs()`.
+
+    weight: (filters, channels, ...), in any layout. gamma: (filters,), or None for ones.
+    p: 2, 1, or "max" for the maximum over the channels in place of the sum.
+    The result is float32, or float64 for such a weight. It is differentiable in both arguments.
+    """
+    _check_float("weight", weight)
+    if weight.ndim < 2 or 0 in weight.shape:
+        raise ValueError(f"weight must be (filters, channels, ...), got {tuple(weight.shape)}")
+    if gamma is not None:
+        _check_float("gamma", gamma)
+        if gamma.shape != weight.shape[:1] or gamma.device != weight.device:
+            raise ValueError(
+                f"gamma must have shape ({weight.size(0)},) on {weight.device}, "
+                f"got {tuple(gamma.shape)} on {gamma.device}"
+            )
+    return filter_scores_op(weight, gamma, power_of(p))
+
+
+Scored = tuple[Tensor, Tensor | None]  # a weight and its gamma
+
+
+class ModelScores:
+    """The scores of many weights, end to end. A GPU takes one launch for each dtype."""
+
+    def __init__(self, layers: Sequence[Scored], power: int) -> None:
+        self._layers, self._power = layers, power
+        self._launches: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        starts = [0, *itertools.accumulate(len(weight) for weight, _ in layers)]
+        self._count = starts.pop()
+        flats = [_flat(weight) for weight, _ in layers]
+        viewed = all(f.data_ptr() == w.data_ptr() for f, (w, _) in zip(flats, layers, strict=True))
+        if not (viewed and has_kernels([t for layer in layers for t in layer if t is not None])):
+            return
+        batches: dict[object, tuple[Tensor, Tensor, list[list[int]], list[int]]] = {}
+        for flat, (_, gamma), start in zip(flats, layers, starts, strict=True):
+            like = flat if gamma is None else gamma
+            *_, rows, counts = batches.setdefault((flat.dtype, like.dtype), (flat, like, [], []))
+            address = 0 if gamma is None else gamma.data_ptr()
+            rows.append(
+                [flat.data_ptr(), address, start, *flat.shape[1:], *flat.stride(), like.stride(0)]
+            )
+            counts.append(len(flat))
+        self._launches = [
+            (upload(rows, flat.device), work_list(counts, flat.device), flat, like)
+            for flat, like, rows, counts in batches.values()
+        ]
+
+    def __call__(self) -> Tensor:
+        first = self._layers[0][0]
+        if not self._launches:
+            scores = [reference(*layer, self._power).to(first.device) for layer in self._layers]
+            return torch.cat(scores)
+        import triton.language as tl
+
+        from slimtorch.kernels.scores import model_scores_kernel
+
+        out = first.new_empty(self._count, dtype=torch.float64)
+        with torch.cuda.device_of(first):
+            for table, work, weight, gamma in self._launches:
+                sums = tl.float64 if weight.dtype == torch.float64 else tl.float32
+                model_scores_kernel[(len(work),)](
+                    out, table, work, weight, gamma, self._power, sums, num_warps=1
+                )
+        return out

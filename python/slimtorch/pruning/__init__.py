@@ -1,0 +1,1 @@
+"""Dynamic filter pruning: from scores to zeroed filters to a smaller model."""

@@ -1,0 +1,60 @@
+"""Keeps a model's tensors in line with the units' ages, from one `step()` to the next.
+
+A zeroed filter cannot regrow well by itself. Behind a ReLU it has no gradient, and elsewhere its
+BatchNorm divides the gradient by the root of a variance of zero. So a resting unit restarts from
+its old values at the next optimizer step, and a retired one is zeroed again after every step.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from slimtorch.ops.erase import Eraser, Rested, RestedOnGpu, Sliced
+from slimtorch.pruning.optimizers import observe_steps, parameters_of
+from slimtorch.pruning.tensors import Bound, Layout
+
+FOREVER = 2**30  # an age above any patience
+
+
+class Masks:
+    def __init__(self, model: nn.Module, layout: Layout, patience: int, restart: float) -> None:
+        self._model, self._layout = model, layout
+        self.patience, self._restart = patience, restart
+        self._bound = layout.bind("model", model)
+        self.ages = torch.zeros(layout.stays + 1, dtype=torch.int32, device=self._bound.device)
+        self.rested: Rested | RestedOnGpu = {}
+        self.any_retired = False  # the host's bound on it
+        observe_steps(self)
+
+    def bound(self) -> Bound:
+        """Follows the model to another device, dtype or layout."""
+        tensors = self._layout.tensors("model", self._model)
+        if [tensor.data_ptr() for tensor in tensors] != self._bound.addresses:
+            self._bound = Bound(self._layout, "model", tensors)
+            self.ages = self.ages.to(self._bound.device)
+        return self._bound
+
+    def erase(self, bound: Bound, ages: Tensor) -> None:
+        self.ages, self.rested = ages, bound.eraser.erase(ages, self.patience)
+
+    def wake(self, bound: Bound, share: float) -> None:
+        bound.eraser.restore(self.rested, share)
+        self.rested = {}
+
+    def _trained_by(self, optimizer: Optimizer) -> bool:
+        return not self._bound.identities.isdisjoint(map(id, parameters_of(optimizer)))
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self.rested and self._restart and self._trained_by(optimizer):
+            bound = self.bound()
+            self.wake(bound, self._restart)
+            gradients = [
+                Sliced(piece.of(gradient.data), piece.dim, piece.units, False)
+                for piece in self._layout.zeroed
+                if (gradient := bound.tensors[piece.name].grad) is not None
+            ]
+            Eraser(gradients).erase(self.ages, 0)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if self.any_retired and self._trained_by(optimizer):
+            self.bound().eraser.erase(self.ages, self.patience, floor=self.patience)

@@ -1,0 +1,1 @@
+"""One file format for the models that slimtorch has changed."""

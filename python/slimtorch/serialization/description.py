@@ -1,0 +1,99 @@
+"""A model's structure as plain data, and how it is checked against an original and put on it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from slimtorch.graph.resizing import ORIGINAL, note_original, set_width
+from slimtorch.graph.widths import is_width_name
+
+Description = dict[str, dict[str, Any]]  # by module
+
+# These change what a layer computes and leave no mark on its tensors' shapes.
+_SETTINGS = (
+    "kernel_size", "stride", "padding", "output_padding", "dilation", "padding_mode", "groups",
+    "num_groups", "ceil_mode", "output_size", "eps", "negative_slope",
+)  # fmt: skip
+
+
+class MismatchError(ValueError):
+    """How the saved model and the given one differ."""
+
+
+def _plain(value: object) -> Any:
+    """As JSON would give it back, or None."""
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return value if type(value) in (int, float, str, bool) else None
+
+
+def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {k: t for k, t in (module._parameters | module._buffers).items() if t is not None}
+
+
+def _describe(module: nn.Module) -> dict[str, Any]:
+    own, original = vars(module), vars(module).get(ORIGINAL, {})
+    widths = {
+        name: _plain(value)
+        for name, value in own.items()
+        if name in original or (type(value) is int and is_width_name(name))
+    }
+    return {
+        # A parametrization makes a class of its own for each layer, and keeps this name.
+        "class": type(module).__name__,
+        "settings": {k: _plain(own[k]) for k in _SETTINGS if k in own and k not in widths},
+        "widths": widths,
+        "shapes": {name: list(tensor.shape) for name, tensor in _own_tensors(module).items()},
+        "original": original,
+    }
+
+
+def describe(model: nn.Module) -> Description:
+    return {path: _describe(module) for path, module in model.named_modules()}
+
+
+def _check_module(path: str, saved: dict[str, Any], given: dict[str, Any]) -> None:
+    def differ(what: str, in_file: object, in_model: object) -> MismatchError:
+        return MismatchError(f"{what} is {in_file} in the file and {in_model} in the model")
+
+    prefix = f"{path}." if path else ""
+    if saved["class"] != given["class"]:
+        raise differ(path or "the model", f"a {saved['class']}", f"a {given['class']}")
+    for name in saved["settings"].keys() & given["settings"].keys():
+        if saved["settings"][name] != given["settings"][name]:
+            raise differ(prefix + name, saved["settings"][name], given["settings"][name])
+    for name in saved["shapes"] | given["shapes"]:
+        shape, now = saved["shapes"].get(name), given["shapes"].get(name)
+        if shape is None or now is None:
+            raise differ(
+                prefix + name, *("absent" if s is None else "present" for s in (shape, now))
+            )
+        first, given_first = saved["original"].get(name), given["original"].get(name, now)
+        if first is None and len(shape) == len(now) > 1 and shape[1] < given_first[1]:
+            first = [shape[0], given_first[1], *shape[2:]]  # a new head on a pruned trunk
+        if (first or shape) != given_first:
+            raise differ(f"the unpruned shape of {prefix}{name}", first or shape, given_first)
+
+
+def check(saved: Description, model: nn.Module) -> None:
+    given = describe(model)
+    for path in saved | given:
+        if path not in saved or path not in given:
+            raise MismatchError(f"only the {'file' if path in saved else 'model'} has {path}")
+        _check_module(path, saved[path], given[path])
+
+
+def _is_width(value: object) -> bool:
+    return all(
+        type(item) is int for item in (value if isinstance(value, tuple | list) else [value])
+    )
+
+
+def restore(saved: Description, model: nn.Module) -> None:
+    """Sets the widths. Only attributes that hold integers are changed, and only to integers."""
+    for path, module in model.named_modules():
+        for name, value in saved[path]["widths"].items():
+            if _is_width(value) and _is_width(vars(module).get(name)):
+                set_width(module, name, value)
+        for name, value in saved[path]["original"].items():
+            note_original(module, name, value)
