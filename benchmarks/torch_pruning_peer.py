@@ -1,5 +1,6 @@
 """Torch-Pruning, the peer of the pruning benchmarks, with its group-L2 score."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch_pruning as tp
@@ -27,8 +28,34 @@ def macs(model: nn.Module, x: Tensor) -> int:
 
 
 def prune_to(model: nn.Module, x: Tensor, share: float, **options: Any) -> None:
-    """Prunes in small steps down to a share of the multiply-accumulates, as its own benchmark does."""
+    """Prunes in small steps down to a share of the multiply-accumulates."""
     target = share * macs(model, x)
     gradual = pruner(model, x, pruning_ratio=1.0, iterative_steps=200, **options)
     while macs(model, x) > target:
         gradual.step()
+
+
+def prune_and_zero(model: nn.Module, zeroed: nn.Module, x: Tensor, rate: float) -> None:
+    """Prunes `model`, and zeroes in its copy the input columns that were removed."""
+    twins: dict[nn.Module, Any] = dict(zip(model.modules(), zeroed.modules(), strict=True))
+    left: dict[nn.Module, Tensor] = {}  # the first places of the inputs that are still there
+    peer = pruner(model, x, pruning_ratio=rate)
+    for group in peer.step(interactive=True):
+        for dependency, places in group:
+            layer = dependency.target.module
+            reads = not peer.DG.is_out_channel_pruning_fn(dependency.handler)
+            if reads and isinstance(layer, nn.Linear | nn.Conv2d):
+                weight = twins[layer].weight.data.unflatten(0, (getattr(layer, "groups", 1), -1))
+                groups, _, columns = weight.shape[:3]
+                first = left.setdefault(layer, torch.arange(groups * columns))
+                gone = first[list(places)]
+                left[layer] = first[~torch.isin(first, gone)]
+                weight[gone // columns, :, gone % columns] = 0
+        group.prune()
+
+
+def scorer(model: nn.Module, x: Tensor) -> Callable[[], object]:
+    """Scores every group. The groups are found beforehand."""
+    peer = pruner(model, x)
+    groups = list(peer.DG.get_all_groups(peer.ignored_layers, peer.root_module_types))
+    return lambda: [peer.importance(group) for group in groups]

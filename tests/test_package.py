@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import slimtorch
+import timm
 import torch
 from PIL import Image
 from toolkit import ROOT
@@ -58,6 +59,18 @@ def test_the_demo():
     output = python("-m", "examples.demo", "--steps", "2", cwd=ROOT)
     assert float(re.search(r"held after forward.* ([\d.]+)x", output)[1]) > 8
     assert 0 < float(re.search(r"gradient error: ([\d.]+)", output)[1]) < 0.5
+
+
+@pytest.mark.slow
+def test_the_pruning_example(tmp_path):
+    options = "--epochs", "2", "--size", "32", "--out", tmp_path
+    output = python("-m", "examples.prune", *options, cwd=ROOT)
+    assert 45 < float(re.search(r"multiply-accumulates.* ([\d.]+)% left", output)[1]) <= 50
+    assert Image.open(tmp_path / "channels.png").width == 800
+    original = timm.create_model("resnet18", num_classes=8)
+    assert (
+        slimtorch.load(original, tmp_path / "model.safetensors").layer1[0].conv1.out_channels < 64
+    )
 
 
 def test_images_as_users_save_them(tmp_path):

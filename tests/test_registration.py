@@ -3,7 +3,7 @@
 import pytest
 import slimtorch
 import torch
-from slimtorch.ops import codec, derivation, fields, fixed, gates, library, spread, stats
+from slimtorch.ops import codec, derivation, fields, fixed, gates, library, scores, spread, stats
 from slimtorch.ops.method import Method
 
 
@@ -25,6 +25,7 @@ def calls(device):
         gates.apply_gate: (x.clone(), gate, 0.0, 1.0, x),
         stats.group_stats_op: (x.view(2, 1, 4, 64, 1).clone().requires_grad_(), [1, 3, 5]),
         spread.channel_thresholds: (x, 0.5, 1.0),
+        scores.filter_scores_op: (x.clone().requires_grad_(), each[:2].clone().requires_grad_(), 2),
         fields.pack_mask: (x, 0.0, 1.0),
         fields.unpack_mask: (x.clone(), fields.pack_mask(x, 0, 1), x.new_ones(2), x),
         fields.pack_indices: (indices, *pooling),

@@ -24,7 +24,7 @@ def _weighted(walk: Walk, spatial: int, groups: int, transposed: bool) -> Flow:
     x, weight, found = walk.arg("input"), walk.arg("weight"), walk.found
     before, after, shape = shape_of(x), shape_of(walk.node), shape_of(weight)
     dim = len(after) - spatial - 1
-    macs = max(math.prod(before if transposed else after), 0) * math.prod(shape[1:])
+    macs = math.prod(before if transposed else after) * math.prod(shape[1:])
     if (given := _stored(walk, "weight", "bias")) is None or len(shape) != spatial + 2:
         walk.keep(x, reason := f"the weight of {walk.where} is computed")
         ids = walk.fixed(after[dim], reason)
@@ -49,10 +49,13 @@ def _weighted(walk: Walk, spatial: int, groups: int, transposed: bool) -> Flow:
         for ids in (inputs, outputs) if groups > 1 else ():
             walk.ties.balance(np.split(ids, groups), f"the groups of {walk.where}")
     found.zero(name, filter_dim)
+    if len(outputs) == 1:
+        walk.ties.keep(outputs, "there is only one")
     if "bias" in given:
         _zero_vector(walk, given["bias"], outputs)
     walk.layers.append(Layer(name.removesuffix(".weight"), name, macs, inputs, outputs, filter_dim))
-    return Flow(dim, outputs, np.ones(len(outputs), bool), raw=((name, 0),))
+    one_each = found.axes[name, filter_dim].size == len(outputs)
+    return Flow(dim, outputs, np.ones(len(outputs), bool), raw=((name, 0),) if one_each else ())
 
 
 def convolution(walk: Walk) -> Flow:

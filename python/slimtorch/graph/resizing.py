@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from slimtorch.graph.copying import clone, in_order, stored_tensors
 from slimtorch.graph.structure import Structure
 from slimtorch.graph.walk import Mask
+from slimtorch.graph.widths import as_width
 
 ORIGINAL = "_slimtorch_original"  # on a module: its resized tensors' first shapes, and widths
 
@@ -35,9 +36,8 @@ def note_original(module: nn.Module, name: str, value: Any) -> None:
 
 def set_width(module: nn.Module, name: str, value: int | list[int]) -> None:
     old = getattr(module, name)
-    before = old if isinstance(old, int) else list(old)
-    if value != before:
-        note_original(module, name, before)
+    if value != as_width(old):
+        note_original(module, name, as_width(old))
         setattr(module, name, type(old)(value))
 
 

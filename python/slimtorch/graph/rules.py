@@ -36,8 +36,6 @@ def _gives_zero(node: fx.Node, zeros: set[fx.Node]) -> bool:
         dtype = other.meta["val"].dtype
         return torch.tensor(values) if dtype.is_floating_point else torch.tensor([1, 0]).to(dtype)
 
-    if not all(map(is_tensor, node.all_input_nodes)):
-        return False
     args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
     return not node.target(*args, **kwargs).any()  # type: ignore[operator]
 
@@ -135,13 +133,13 @@ _RULES: list[tuple[str, Rule]] = [
     ),
     ("pixel_shuffle|pixel_unshuffle", _unary(shape_rules.pixel_shuffle)),
     ("permute|transpose|t|mT|numpy_T|movedim|moveaxis|swapaxes", _unary(shape_rules.permute)),
-    ("expand|expand_as|repeat|tile", _unary(shape_rules.expand)),
+    ("expand|repeat|tile", _unary(shape_rules.expand)),
     ("select|unbind", _unary(shape_rules.select)),
     ("split|split_with_sizes|chunk|tensor_split", _unary(shape_rules.split)),
     ("slice|narrow", _unary(shape_rules.cut)),
     ("pad|constant_pad_nd", _unary(shape_rules.pad)),
     ("to|_to_copy|type_as|contiguous|clone|detach|alias|dropout|feature_dropout", _unary(_same)),
-    (r"(zeros|ones|full|empty)_like", _unary(_filled)),
+    (r"(zeros|ones|full|empty|rand|randn)_like", _unary(_filled)),
     (r"new_(empty|zeros|ones|full)", _fresh),
     (r"_?(adaptive_)?(avg|max)_(un)?pool\dd\w*|_?upsample_\w+|grid_sampler", _unary(_spatial)),
     ("|".join(["mean|amax|amin|max|min|var|std|logsumexp", *_ZERO_REDUCTIONS]), _reduction),
@@ -150,7 +148,8 @@ _RULES: list[tuple[str, Rule]] = [
 # Composite ops that torch does not tag as pointwise.
 _POINTWISE = re.compile(
     "relu6|hardswish|hardsigmoid|hardtanh|leaky_relu|elu|selu|celu|gelu|silu|mish|softplus|"
-    "log_sigmoid|threshold|softshrink|hardshrink|clip|where|masked_fill|copy|multiply|divide|square"
+    "log_sigmoid|threshold|softshrink|hardshrink|clip|where|masked_fill|copy|multiply|divide|square|"
+    "expand_as"
 )
 
 

@@ -23,12 +23,12 @@ def _merged(walk: Walk, flow: Flow, places: Ids, axis: int, dim: int) -> Flow:
     """The channels at `places` now span several dimensions. Only `axis` of them can shrink."""
     rows = np.moveaxis(places, axis, 0).reshape(places.shape[axis], -1)
     walk.ties.tie(flow.ids[rows], flow.ids[rows[:, :1]])
-    return replace(_picked(flow, rows[:, 0], dim), zero=flow.zero[rows].all(1))
+    return replace(_picked(flow, rows[:, 0], dim), zero=np.asarray(flow.zero[rows].all(1)))
 
 
 def reshape(walk: Walk, flow: Flow, before: Shape) -> Flow | None:
     after, count = shape_of(walk.node), len(flow.ids)
-    if min(before + after) < 1 or math.prod(before) != math.prod(after) or count == 1:
+    if 0 in before or math.prod(before) != math.prod(after) or count == 1:
         return None
     inner = math.prod(before[flow.dim + 1 :])
     strides = [math.prod(after[dim + 1 :]) for dim in range(len(after))]
@@ -73,8 +73,6 @@ def expand(walk: Walk, flow: Flow, before: Shape) -> Flow | None:
         return None
     result = _picked(flow, np.arange(after[dim]) % len(flow.ids), dim)
     walk.found.widths.explain(walk.paths[-1], after[dim], result.ids)
-    if (other := walk.arg("other")) is not None:
-        walk.join(other, dim, result.ids)
     return result
 
 
@@ -109,7 +107,7 @@ def cut(walk: Walk, flow: Flow, before: Shape) -> Flow | None:
     if walk.arg("dim") % len(before) != flow.dim:
         return flow
     count, start, size = len(flow.ids), walk.arg("start") or 0, shape_of(walk.node)[flow.dim]
-    if walk.arg("step", 1) != 1 or type(start) is not int or size < 1:
+    if walk.arg("step", 1) != 1 or size == 0:
         return None
     first = slice(start, None).indices(count)[0]
     end = walk.arg("end")
@@ -155,8 +153,7 @@ def concatenate(walk: Walk) -> Flow | None:
             walk.take(node)
         else:
             count = shape_of(node)[dim]
-            ids = walk.fixed(count, f"{walk.where} meets a tensor of fixed width")
-            flow = Flow(dim, ids, np.zeros(count, bool))
+            flow = Flow(dim, walk.fixed(count, walk.cause(node)), np.zeros(count, bool))
         parts.append(flow)
         raw += [(weight, offset + start) for weight, start in flow.raw]
         offset += len(flow.ids)

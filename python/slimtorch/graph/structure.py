@@ -85,6 +85,10 @@ def analyse(model: nn.Module, example: Example, pinned: Mapping[str, str]) -> St
     """`pinned` names the tensors that must keep their shapes, with the reasons."""
     found = Findings.empty(model)
     calls = Walk(found, rule_of).run(trace(model, example))
+    if not calls:
+        raise ValueError(
+            f"model must run a convolution or linear layer, got {type(model).__name__} with none"
+        )
     every = list(calls)
     with contextlib.suppress(TraceError):  # training may need labels, or draw its path at random
         every += Walk(found, rule_of).run(trace(model, example, training=True))

@@ -70,10 +70,9 @@ def in_mode(model: nn.Module, training: bool) -> nn.Module:
 
 
 def scratch(model: nn.Module) -> nn.Module:
-    """A copy that may be run: it shares the parameters and has its own buffers."""
-    buffers = dict(model.named_buffers())
+    """A copy that shares nothing, so that running it cannot change the model."""
     try:
-        return clone(model, lambda name, tensor: tensor.clone() if name in buffers else tensor)
+        return clone(model, lambda name, tensor: tensor.clone())
     except Exception as error:
         raise TraceError(f"model cannot be copied: {first_line(error)}") from error
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves
 
 from slimtorch.graph.copying import stored_tensors
 from slimtorch.graph.ties import Ids, Ties
@@ -90,12 +91,17 @@ class Findings:
 
 
 def shape_of(node: fx.Node) -> tuple[int, ...]:
-    """Sizes that depend on data are -1."""
-    return tuple(size if type(size) is int else -1 for size in node.meta["val"].shape)
+    return tuple(node.meta["val"].shape)
 
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, fx.Node) and isinstance(value.meta.get("val"), Tensor)
+
+
+def _is_static(node: fx.Node) -> bool:
+    """Whether it is tensors whose sizes do not depend on data."""
+    values = tree_leaves(node.meta.get("val"))
+    return all(isinstance(v, Tensor) and all(type(n) is int for n in v.shape) for v in values)
 
 
 Result = Flow | list[Flow | None] | None
@@ -115,6 +121,7 @@ class Walk:
         self._stored: dict[fx.Node, str] = {}
         self._aliases: dict[fx.Node, list[fx.Node]] = {}
         self._taken: set[fx.Node] = set()
+        self._causes: dict[fx.Node, str] = {}  # why a tensor has no flow
 
     @property
     def op(self) -> str:
@@ -158,11 +165,15 @@ class Walk:
         name = self.stored(node)
         flow = self.flow(node) if name is None else self._stored_flow(name, dim)
         if flow is None or flow.dim != dim:
-            self.ties.keep(ids, f"{self.where} meets a tensor of fixed width")
+            self.ties.keep(ids, self.cause(node))
             return np.zeros(len(ids), bool)
         self.take(node)
         self.ties.tie(flow.ids, ids)
         return flow.zero
+
+    def cause(self, node: fx.Node) -> str:
+        """Why the channels that meet this operand stay."""
+        return self._causes.get(node, f"{self.where} meets a tensor of fixed width")
 
     def fixed(self, count: int, reason: str) -> Ids:
         self.ties.keep(ids := self.ties.new(count), reason)
@@ -190,7 +201,7 @@ class Walk:
             if node.op == "call_function":
                 self.node = node
                 self._results[node] = self._region(module) if self.op in _REGIONS else self._call()
-        return list(module.graph.output_node().args[0])
+        return tree_leaves(module.graph.output_node().args)
 
     def _region(self, module: fx.GraphModule) -> Result:
         """Code under no_grad or autocast is a graph of its own."""
@@ -200,7 +211,10 @@ class Walk:
             for table in self._results, self._stored:
                 if operand in table:
                     table[node] = table[operand]  # type: ignore[index,assignment]
-        return [self.flow(node) for node in self._walk(inner)]
+        outputs = self._walk(inner)
+        for node in filter(self.stored, outputs):
+            self.keep(node, f"{self.stored(node)} is passed on as it is")
+        return [self.flow(node) if is_tensor(node) else None for node in outputs]
 
     def _call(self) -> Result:
         node, self._taken = self.node, set()
@@ -210,13 +224,16 @@ class Walk:
             return parts[node.args[1]] if isinstance(parts, list) else None  # type: ignore[index]
         if self.op.startswith(("_assert", "sym_")):
             return None
-        rule = self._rule_of(self.op, node)
-        result = rule(self) if rule else None
+        static = all(map(_is_static, [node, *node.all_input_nodes]))
+        rule = self._rule_of(self.op, node) if static else None
+        self._results[node] = result = rule(self) if rule else None
         for operand in node.all_input_nodes:
             if operand not in self._taken:
-                self.keep(operand, f"{self.where} needs them all")
-        self._results[node] = result
-        self._see()
+                self.keep(operand, reason := f"{self.where} needs them all")
+                if self._results.get(operand) or operand in self._causes:
+                    self._causes.setdefault(node, self._causes.get(operand, reason))
+        if static:
+            self._see()
         returns = getattr(getattr(node.target, "_schema", None), "returns", None)
         if returns and returns[0].alias_info:
             self._share_memory()

@@ -36,6 +36,13 @@ def is_width_name(name: str) -> bool:
     return _WIDTH.search(name) is not None
 
 
+def as_width(value: object) -> int | list[int] | None:
+    """None unless it is an integer, or a list or tuple of them."""
+    if isinstance(value, list | tuple):
+        return list(value) if all(type(item) is int for item in value) else None
+    return value if type(value) is int else None
+
+
 def _names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
@@ -43,10 +50,14 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _names_read(module: nn.Module) -> frozenset[str]:
+    """The names in `forward`, which may be set to another method, and in the methods it names."""
+    return _names_from(type(module), getattr(module.forward, "__name__", "forward"))  # type: ignore[arg-type]
+
+
 @functools.lru_cache(256)
-def _names_read(kind: type) -> frozenset[str]:
-    """The names in `forward`, and in the methods that it names."""
-    names, waiting = set(), {"forward"}
+def _names_from(kind: type, entry: str) -> frozenset[str]:
+    names, waiting = set(), {"forward", entry}
     while waiting:
         names.add(name := waiting.pop())
         for base in kind.__mro__:
@@ -65,18 +76,14 @@ class Widths:
         self._found: dict[tuple[nn.Module, str, int | None], Ids] = {}
         self._seen: dict[nn.Module, list[Seen]] = {}
 
-    def _read(self, path: str, value: object) -> list[str]:
+    def _read(self, path: str, value: int | list[int]) -> list[str]:
         """The attributes with this value that the module's forward reads."""
         if (module := self._modules.get(path)) is None:
             return []
-        own = {name: vars(module).get(name) for name in sorted(_names_read(type(module)))}
-        plain = {name: list(v) if type(v) is tuple else v for name, v in own.items()}
         return [
             name
-            for name, v in plain.items()
-            if type(v) is type(value)
-            and (type(v) is int or all(type(i) is int for i in v))
-            and v == value
+            for name in sorted(_names_read(module))
+            if as_width(vars(module).get(name)) == value
         ]
 
     def _add(self, module: nn.Module, name: str, index: int | None, ids: Ids) -> None:

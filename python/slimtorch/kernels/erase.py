@@ -12,7 +12,17 @@ ROW = tl.constexpr(7)  # tensor, elements, stride, size, first unit, is a scale,
 
 
 @triton.jit(do_not_specialize=["floor", "patience"])
-def erase_kernel(table, work, units, ages, like, saved, floor, patience, share):
+def erase_kernel(
+    table: tl.tensor,
+    work: tl.tensor,
+    units: tl.tensor,
+    ages: tl.tensor,
+    like: tl.tensor,
+    saved: tl.tensor,
+    floor: tl.tensor,
+    patience: tl.tensor,
+    share: tl.tensor,
+) -> None:
     """`work` has each program's row of `table` and its block there. `like` lends its dtype.
 
     Slices older than `floor` are zeroed. With a `share`, that of `saved` is put back instead.

@@ -13,7 +13,7 @@ ROW = tl.constexpr(9)  # weight, gamma, first filter, channels, positions, and t
 
 
 @triton.jit
-def _fold(total, w, POWER: tl.constexpr):
+def _fold(total: tl.tensor, w: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
     if POWER == 0:
         return tl.maximum(total, tl.abs(w), tl.PropagateNan.ALL)
     return total + (w * w if POWER == 2 else tl.abs(w))
@@ -21,9 +21,16 @@ def _fold(total, w, POWER: tl.constexpr):
 
 @triton.jit
 def _squares(
-    weight, channels, positions, channel_stride, position_stride,
-    POWER: tl.constexpr, SUM: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-):  # fmt: skip
+    weight: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    channel_stride: tl.tensor,
+    position_stride: tl.tensor,
+    POWER: tl.constexpr,
+    SUM: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    POSITIONS: tl.constexpr,
+) -> tl.tensor:
     squares = tl.zeros((POSITIONS,), SUM)
     first = 0
     while first < positions:
@@ -46,9 +53,14 @@ def _squares(
 
 @triton.jit
 def _norm(
-    weight, channels, positions, channel_stride, position_stride,
-    POWER: tl.constexpr, SUM: tl.constexpr,
-):  # fmt: skip
+    weight: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    channel_stride: tl.tensor,
+    position_stride: tl.tensor,
+    POWER: tl.constexpr,
+    SUM: tl.constexpr,
+) -> tl.tensor:
     if channel_stride == 1:
         squares = _squares(weight, channels, positions, 1, position_stride, POWER, SUM, 512, 1)
     else:
@@ -60,9 +72,17 @@ def _norm(
 
 @triton.jit
 def filter_scores_kernel(
-    out, weight, gamma, channels, positions, filter_stride, channel_stride, position_stride,
-    gamma_stride, POWER: tl.constexpr,
-):  # fmt: skip
+    out: tl.tensor,
+    weight: tl.tensor,
+    gamma: tl.tensor,
+    channels: tl.tensor,
+    positions: tl.tensor,
+    filter_stride: tl.tensor,
+    channel_stride: tl.tensor,
+    position_stride: tl.tensor,
+    gamma_stride: tl.tensor,
+    POWER: tl.constexpr,
+) -> None:
     index = tl.program_id(0).to(tl.int64)
     sums: tl.constexpr = out.dtype.element_ty
     weight += index * filter_stride
@@ -74,14 +94,20 @@ def filter_scores_kernel(
 
 @triton.jit
 def model_scores_kernel(
-    out, table, work, like_weight, like_gamma, POWER: tl.constexpr, SUM: tl.constexpr
-):
+    out: tl.tensor,
+    table: tl.tensor,
+    work: tl.tensor,
+    like_weight: tl.tensor,
+    like_gamma: tl.tensor,
+    POWER: tl.constexpr,
+) -> None:
     """`work` has each program's row of `table` and its filter there. The `like_` lend dtypes."""
+    sums: tl.constexpr = tl.float64 if like_weight.dtype.element_ty == tl.float64 else tl.float32
     row = table + tl.load(work + 2 * tl.program_id(0)) * ROW
     index = tl.load(work + 2 * tl.program_id(0) + 1)
     weight = tl.load(row).to(like_weight.dtype) + index * tl.load(row + 5)
     channels, positions = tl.load(row + 3).to(tl.int32), tl.load(row + 4).to(tl.int32)
-    score = _norm(weight, channels, positions, tl.load(row + 6), tl.load(row + 7), POWER, SUM)
+    score = _norm(weight, channels, positions, tl.load(row + 6), tl.load(row + 7), POWER, sums)
     gamma = tl.load(row + 1)
-    scale = tl.load(gamma.to(like_gamma.dtype) + index * tl.load(row + 8), gamma != 0, 1)
-    tl.store(out + tl.load(row + 2) + index, score * tl.abs(scale.to(SUM)))
+    scale = tl.load(gamma.to(like_gamma.dtype) + index * tl.load(row + 8), gamma != 0).to(sums)
+    tl.store(out + tl.load(row + 2) + index, score * tl.where(gamma != 0, tl.abs(scale), 1))

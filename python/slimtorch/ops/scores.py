@@ -146,15 +146,12 @@ class ModelScores:
         if not self._launches:
             scores = [reference(*layer, self._power).to(first.device) for layer in self._layers]
             return torch.cat(scores)
-        import triton.language as tl
-
         from slimtorch.kernels.scores import model_scores_kernel
 
         out = first.new_empty(self._count, dtype=torch.float64)
         with torch.cuda.device_of(first):
             for table, work, weight, gamma in self._launches:
-                sums = tl.float64 if weight.dtype == torch.float64 else tl.float32
                 model_scores_kernel[(len(work),)](
-                    out, table, work, weight, gamma, self._power, sums, num_warps=1
+                    out, table, work, weight, gamma, self._power, num_warps=1
                 )
         return out

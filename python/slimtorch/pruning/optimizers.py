@@ -28,13 +28,13 @@ _observers: weakref.WeakSet[Observer] = weakref.WeakSet()
 def _install() -> None:
     """The hooks stay, since removing one while torch runs them, as a finalizer could, fails."""
 
-    @torch.compiler.disable
     def notify(event: str, optimizer: Optimizer, *_: object) -> None:
         for observer in list(_observers):
             getattr(observer, event)(optimizer)
 
-    register_optimizer_step_pre_hook(functools.partial(notify, "before_step"))
-    register_optimizer_step_post_hook(functools.partial(notify, "after_step"))
+    eager = torch.compiler.disable(notify)
+    register_optimizer_step_pre_hook(functools.partial(eager, "before_step"))
+    register_optimizer_step_post_hook(functools.partial(eager, "after_step"))
 
 
 def observe_steps(observer: Observer) -> None:

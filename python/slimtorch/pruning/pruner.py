@@ -13,11 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from slimtorch.checks import check_integer, check_number
-from slimtorch.graph.copying import clone, stored_tensors
+from slimtorch.graph.copying import stored_tensors
 from slimtorch.graph.resizing import cut, resized
 from slimtorch.graph.scope import Scope, find_scope, selected, unwrapped
 from slimtorch.graph.structure import Structure, analyse
-from slimtorch.graph.tracing import Example
+from slimtorch.graph.tracing import Example, scratch
 from slimtorch.graph.walk import Mask
 from slimtorch.layer_selectors import Selector
 from slimtorch.ops.scores import power_of
@@ -129,7 +129,7 @@ class FilterPruner:
 
     @torch.no_grad()
     def step(self) -> StepResult:
-        """Scores the filters and zeroes the weakest. The model now computes what the slim one will."""
+        """Scores the filters and zeroes the weakest. The model then equals the slim one."""
         masks = self._masks
         bound = masks.bound()
         before = ages = masks.ages
@@ -166,7 +166,7 @@ class FilterPruner:
     def apply(self, model: nn.Module) -> None:
         """Zeroes the chosen filters in a copy of the model, such as a moving average."""
         bound = self._layout.bind("model", self._scope.of(self._own_or(model)))
-        bound.eraser.erase(self._masks.ages.to(bound.device), self._masks.patience)
+        bound.eraser.erase(self._masks.ages.to(bound.device), 0)
 
     def recalibrate(self, batches: Iterable[Any], model: nn.Module | None = None) -> None:
         """Measures the BatchNorm statistics of the model, or of the one given, on these batches.
@@ -202,7 +202,7 @@ class FilterPruner:
             trial = Trial(part, self._scope.example, structure, perturb=False)
             if fault := trial.fault(removed, zeroed=True):
                 raise RuntimeError(f"the zeroed filters cannot be removed: {fault}")
-        slim = clone(resized(source, self._scope.path, structure, removed), lambda _, t: t.clone())
+        slim = scratch(resized(source, self._scope.path, structure, removed))
         names = {tensor: name for name, tensor in part.named_parameters()}
         moved: moving.Moved = {
             old: (new, functools.partial(cut, structure, removed, names.get(old)))

@@ -1,8 +1,8 @@
 """From filters' scores to the units that go, in a fixed number of ops that never wait for a GPU.
 
 A filter counts by its share of its layer's total score, so that layers of any scale compare, and a
-unit by the sum over its filters. One sort orders each cell's units. What is then removed from
-each place of that order is known beforehand for a rate, and follows from a second sort for a budget.
+unit by the sum over its filters. One sort orders each cell's units. Which places of that order
+go is known beforehand for a rate, and follows from a second sort for a budget.
 """
 
 import functools
@@ -53,8 +53,8 @@ class Rate:
 class Budget:
     """Takes the slices of groups that lose the least score for their cost, until the cost is met.
 
-    A slice is the units between two levels of a group. Its loss is its share of what the group still
-    has, which grows without bound as the group empties.
+    A slice is the units between two levels of a group. Its loss is its share of what the group
+    still has, which grows without bound as the group empties.
     """
 
     def __init__(
@@ -68,7 +68,8 @@ class Budget:
             for layer in structure.filters()
         )
         step, slice_of_place = units.step_of_place(), np.zeros(units.count + 1, np.int64)
-        groups, sizes, prices, lasts = [], [], [], []
+        groups: list[int] = []
+        sizes, prices, lasts = [], [], []
         for group, (allowed, count) in enumerate(zip(levels, units.steps, strict=True)):
             allowed = allowed[allowed <= MOST * count * (costs[group] > 0)]
             allowed = allowed[:: -(-len(allowed) // MAX_LEVELS)]

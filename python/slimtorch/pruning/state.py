@@ -1,4 +1,4 @@
-"""A pruner's checkpoint. It names filters by layer, so it does not depend on how units are numbered."""
+"""A pruner's checkpoint. It names filters by layer, and not by the units' numbers."""
 
 from collections.abc import Mapping
 from typing import Any

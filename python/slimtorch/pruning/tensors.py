@@ -16,7 +16,7 @@ Score = Callable[[Tensor, Tensor], Tensor]
 
 
 class Piece(NamedTuple):
-    """Indices along one dimension of a tensor. A grouped weight's columns are one for each group."""
+    """Indices along one dimension of a tensor. A grouped weight's columns have one a group."""
 
     name: str
     dim: int

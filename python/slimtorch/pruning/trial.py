@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from slimtorch.graph.copying import clone
+from slimtorch.graph.copying import clone, stored_tensors
 from slimtorch.graph.resizing import resized
 from slimtorch.graph.structure import Structure
 from slimtorch.graph.tracing import Example, TraceError, first_line, in_mode
@@ -59,7 +59,7 @@ class Trial:
         self._random = np.random.default_rng(0)
         changed = {*structure.found.parameters, *(name for name, _ in structure.found.axes)}
         self._perturbed = changed if perturb else set()
-        own = next(model.parameters()).dtype
+        own = stored_tensors(model)[str(structure.filters()[0].weight)].dtype
         for self._dtype in dict.fromkeys([*_TOLERANCES, own]):
             try:
                 self._example = example.map(self._converted)
@@ -117,7 +117,7 @@ class Trial:
         return None
 
     def _draw(self, groups: list[int]) -> Mask:
-        """Shares differ between groups, so that two equal widths are not mistaken for each other."""
+        """Shares differ between groups, so that equal widths cannot pass for each other."""
         units = self._structure.units
         lost = np.zeros_like(units.steps)
         lost[groups] = self._random.integers(1, (units.steps[groups] + 1) // 2, endpoint=True)

@@ -1,11 +1,13 @@
 """A model's structure as plain data, and how it is checked against an original and put on it."""
 
+import re
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from slimtorch.graph.resizing import ORIGINAL, note_original, set_width
-from slimtorch.graph.widths import is_width_name
+from slimtorch.graph.widths import as_width, is_width_name
 
 Description = dict[str, dict[str, Any]]  # by module
 
@@ -31,6 +33,12 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {k: t for k, t in (module._parameters | module._buffers).items() if t is not None}
 
 
+def _kind(module: nn.Module) -> str:
+    """A model trained with SyncBatchNorm loads into one without."""
+    name = type(module).__name__
+    return re.sub(r"^Sync|\dd$", "", name) if isinstance(module, _BatchNorm) else name
+
+
 def _describe(module: nn.Module) -> dict[str, Any]:
     own, original = vars(module), vars(module).get(ORIGINAL, {})
     widths = {
@@ -39,8 +47,7 @@ def _describe(module: nn.Module) -> dict[str, Any]:
         if name in original or (type(value) is int and is_width_name(name))
     }
     return {
-        # A parametrization makes a class of its own for each layer, and keeps this name.
-        "class": type(module).__name__,
+        "class": _kind(module),
         "settings": {k: _plain(own[k]) for k in _SETTINGS if k in own and k not in widths},
         "widths": widths,
         "shapes": {name: list(tensor.shape) for name, tensor in _own_tensors(module).items()},
@@ -52,12 +59,15 @@ def describe(model: nn.Module) -> Description:
     return {path: _describe(module) for path, module in model.named_modules()}
 
 
-def _check_module(path: str, saved: dict[str, Any], given: dict[str, Any]) -> None:
+def _check_module(path: str, saved: dict[str, Any], module: nn.Module) -> None:
+    """Users may rename their own classes, so only torch's layers are known by name."""
+
     def differ(what: str, in_file: object, in_model: object) -> MismatchError:
         return MismatchError(f"{what} is {in_file} in the file and {in_model} in the model")
 
-    prefix = f"{path}." if path else ""
-    if saved["class"] != given["class"]:
+    prefix, given = f"{path}." if path else "", _describe(module)
+    is_torchs = type(module).__module__.startswith("torch.nn") and not module._modules
+    if is_torchs and saved["class"] != given["class"]:
         raise differ(path or "the model", f"a {saved['class']}", f"a {given['class']}")
     for name in saved["settings"].keys() & given["settings"].keys():
         if saved["settings"][name] != given["settings"][name]:
@@ -76,24 +86,18 @@ def _check_module(path: str, saved: dict[str, Any], given: dict[str, Any]) -> No
 
 
 def check(saved: Description, model: nn.Module) -> None:
-    given = describe(model)
+    given = dict(model.named_modules())
     for path in saved | given:
         if path not in saved or path not in given:
             raise MismatchError(f"only the {'file' if path in saved else 'model'} has {path}")
         _check_module(path, saved[path], given[path])
 
 
-def _is_width(value: object) -> bool:
-    return all(
-        type(item) is int for item in (value if isinstance(value, tuple | list) else [value])
-    )
-
-
 def restore(saved: Description, model: nn.Module) -> None:
     """Sets the widths. Only attributes that hold integers are changed, and only to integers."""
     for path, module in model.named_modules():
         for name, value in saved[path]["widths"].items():
-            if _is_width(value) and _is_width(vars(module).get(name)):
+            if None not in (as_width(value), as_width(vars(module).get(name))):
                 set_width(module, name, value)
         for name, value in saved[path]["original"].items():
             note_original(module, name, value)

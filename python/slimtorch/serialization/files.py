@@ -28,7 +28,7 @@ def _path(path: object) -> Path:
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the model's tensors and structure. A file that was there is replaced whole or not at all."""
+    """Writes the model's tensors and structure. The file appears whole or not at all."""
     model, file = unwrapped("model", model), _path(path).resolve()
     if not file.parent.is_dir():
         raise FileNotFoundError(f"path must be in a folder that exists, got {path}")
