@@ -119,11 +119,14 @@ def test_a_training_loop_is_the_same_on_both(kernels):
 
 
 def variants():
-    for kind in "*fp32:16", "*bf16:16":
+    for kind, out in ("*bf16:16", "*fp32:16"), ("*fp64:16", "*fp64:16"):
         sizes = ["channels", "positions", "filter_stride", "channel_stride", "position_stride"]
-        types = {"out": "*fp32:16", "weight": kind, "gamma": kind, "gamma_stride": "i32"}
+        types = {"out": out, "weight": kind, "gamma": kind, "gamma_stride": "i32"}
         types |= dict.fromkeys(sizes, "i32")
         yield "scores", "filter_scores_kernel", (types, {"POWER": 2}, {"num_warps": 1})
+        ones = {"POWER": 1, "gamma": None, "positions": 1, "channel_stride": 1}  # Triton folds a 1
+        types = {name: kind for name, kind in types.items() if name not in ones}
+        yield "scores", "filter_scores_kernel", (types, ones, {"num_warps": 1})
         tables = {"table": "*i64:16", "work": "*i64:16"}
         types = tables | {"out": "*fp64:16", "like_weight": kind, "like_gamma": "*fp32:16"}
         for power in 0, 2:

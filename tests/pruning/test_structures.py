@@ -116,7 +116,7 @@ PRUNED = {
     "shuffle": (lambda: between(shuffle, 32, b=conv(16, 16)), [12, 12]),
     "one output": (lambda: between(lambda m, x: x * m.b(x).sigmoid(), b=conv(16, 1)), [12, 1]),
     "depthwise": (lambda: behind(block(16, 16, groups=16)), [12, 12]),
-    "multiplier": (lambda: between(lambda m, x: m.b(x), 48, b=conv(16, 48, 3, groups=16)), [12, 36]),
+    "multiplier": (lambda: between(lambda m, x: m.b(x), 48, b=conv(16, 48, groups=16)), [12, 36]),
     "groups": (lambda: behind(block(16, 16, groups=4)), [12, 12]),
     "transposed": (lambda: behind(nn.ConvTranspose2d(16, 16, 2, 2)), [12, 12]),
     "transposed groups": (
@@ -139,7 +139,7 @@ PRUNED = {
     ),
     "flatten by an attribute": (
         lambda: net(
-            lambda m, x: m.b(m.a(x).view(-1, m.flat)), a=conv(3, 16), b=nn.Linear(1024, 2), flat=1024
+            lambda m, x: m.b(m.a(x).view(-1, m.n)), a=conv(3, 16), b=nn.Linear(1024, 2), n=1024
         ),
         [12],
     ),
@@ -153,7 +153,7 @@ PRUNED = {
     "padding with ones": (lambda: behind(nn.ConstantPad2d(1, 1.0)), [12]),
     "write to a view": (lambda: between(write_to_a_view), [12]),
     "softmax over positions": (lambda: behind(nn.Softmax(-1)), [12]),
-    "norm behind a sigmoid": (lambda: behind(nn.Sequential(nn.Sigmoid(), nn.BatchNorm2d(16))), [12]),
+    "sigmoid, then norm": (lambda: behind(nn.Sequential(nn.Sigmoid(), nn.BatchNorm2d(16))), [12]),
     "GroupNorm": (lambda: behind(nn.GroupNorm(4, 16)), [12]),
     "InstanceNorm": (lambda: behind(nn.InstanceNorm2d(16, affine=True)), [12]),
     "LayerNorm over positions": (lambda: behind(nn.LayerNorm((8, 8))), [12]),

@@ -4,6 +4,7 @@ Each slice belongs to a unit, and each unit has an age. A unit is *resting* at a
 `patience`, and *retired* above that. What resting slices held is kept.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slimtorch.ops.launching import has_kernels, upload, work_list
+from slimtorch.ops.launching import has_kernels, memory_order, upload, work_list
 
 
 class Sliced(NamedTuple):
@@ -50,9 +51,11 @@ class RestedOnGpu:
 
 
 def _select(tensor: Tensor, dim: int, indices: Tensor) -> Tensor:
-    order = tensor.dim_order()  # whole runs of memory are copied much faster
+    if tensor.is_contiguous():
+        return tensor.index_select(dim, indices)
+    order = memory_order(tensor)  # whole runs of memory are copied much faster
     values = tensor.permute(order).index_select(order.index(dim), indices)
-    return values.permute(np.argsort(order).tolist())
+    return values.permute([order.index(dim) for dim in range(len(order))])
 
 
 def compact(rested: Rested | RestedOnGpu) -> Rested:
@@ -76,6 +79,11 @@ class Eraser:
 
     def __init__(self, slices: Sequence[Sliced]) -> None:
         self.slices = slices
+        first: dict[object, int] = {}  # most tensors have the units of some other
+        self._twins = [
+            first.setdefault((sliced.units.tobytes(), sliced.tensor.device), place)
+            for place, sliced in enumerate(slices)
+        ]
         batches: dict[object, list[int]] = {}
         if has_kernels([sliced.tensor for sliced in slices]):
             for place, sliced in enumerate(slices):
@@ -125,17 +133,15 @@ class Eraser:
             self._launch(ages, buffers, floor, patience, None)
             return RestedOnGpu(self, buffers, ages, patience) if patience > floor else {}
         chosen, retired = (ages > floor).cpu().numpy(), (ages > patience).cpu().numpy()
-        resting, rested = chosen & ~retired, {}
-        any_resting = resting.any()
-        for place, sliced in enumerate(self.slices):
-            if (
-                any_resting
-                and not sliced.is_scale
-                and (some := sliced.indices(resting)) is not None
-            ):
-                rested[place] = some, _select(sliced.tensor, sliced.dim, some)
-            if (indices := sliced.indices(retired if sliced.is_scale else chosen)) is not None:
-                sliced.tensor.index_fill_(sliced.dim, indices, 0)
+        states = {"chosen": chosen, "retired": retired, "resting": chosen & ~retired}
+        indices = functools.cache(lambda twin, state: self.slices[twin].indices(states[state]))
+        rested = {}
+        for place, (tensor, dim, _, is_scale) in enumerate(self.slices):
+            twin = self._twins[place]
+            if not is_scale and (resting := indices(twin, "resting")) is not None:
+                rested[place] = resting, _select(tensor, dim, resting)
+            if (zeroed := indices(twin, "retired" if is_scale else "chosen")) is not None:
+                tensor.index_fill_(dim, zeroed, 0)
         return rested
 
     def restore(self, rested: Rested | RestedOnGpu, share: float) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from slimtorch.checks import check_choice
-from slimtorch.ops.launching import has_kernels, upload, work_list
+from slimtorch.ops.launching import has_kernels, memory_order, upload, work_list
 from slimtorch.ops.library import define
 
 MAX = 0  # the power that stands for the maximum
@@ -32,13 +32,18 @@ def _maps(weight: Tensor, power: int) -> Tensor:
 
 
 def reference(weight: Tensor, gamma: Tensor | None, power: int) -> Tensor:
-    norms = torch.linalg.vector_norm(_maps(weight.to(_sum_dtype(weight)), power).flatten(1), dim=1)
-    return norms if gamma is None else norms * gamma.abs().to(norms.dtype)
+    wide = weight.to(_sum_dtype(weight))
+    if power == 2 and wide.stride(1) == 1:  # the same in one pass, which is fast only here
+        maps = torch.linalg.vector_norm(wide, dim=1, keepdim=True).square_()
+    else:
+        maps = _maps(wide, power)
+    norms = torch.linalg.vector_norm(maps.flatten(1), dim=1)
+    return norms if gamma is None else norms.mul_(gamma.abs())
 
 
 def _flat(weight: Tensor) -> Tensor:
     """(filters, channels, positions), with the positions in any order: a view if there is one."""
-    order = [dim for dim in weight.dim_order() if dim > 1]
+    order = [dim for dim in memory_order(weight) if dim > 1]
     return weight.permute(0, 1, *order).reshape(*weight.shape[:2], math.prod(weight.shape[2:]))
 
 
