@@ -23,6 +23,7 @@ PEERS: dict[str, dict[str, Any]] = {
 }
 OURS: dict[str, dict[str, Any]] = {
     "slimtorch": {},
+    "ramp": {"ramp": 4},
     "l2-only": {"score": lambda weight, gamma: weight.flatten(1).norm(dim=1)},
     "gamma-only": {"score": lambda weight, gamma: gamma.abs()},
 }

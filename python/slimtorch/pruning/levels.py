@@ -9,8 +9,8 @@ VECTOR = 16  # float32 channels in an AVX-512 register, and 32 bytes of float16
 
 
 def _multiple(width: int, round_to: int | None) -> int:
-    """With none given: the largest power of two up to VECTOR that leaves four widths to choose."""
-    return round_to or min(VECTOR, 1 << max(width // 4, 1).bit_length() - 1)
+    """With none given: the largest power of two up to VECTOR that leaves eight widths to choose."""
+    return round_to or min(VECTOR, 1 << max(width // 8, 1).bit_length() - 1)
 
 
 def allowed_levels(structure: Structure, round_to: int | None) -> list[Ids]:

@@ -20,7 +20,7 @@ from slimtorch.pruning.tensors import Layout
 
 MOST = 0.9  # of a group that a budget may take
 MAX_LEVELS = 32  # that a budget tells apart in one group
-WIDTH_POWER = 0.5
+WIDTH_POWER = 1 / 3  # a layer is worth its width to this power, so wide ones are spared a little
 _TINY = 1e-30
 
 
