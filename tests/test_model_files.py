@@ -67,6 +67,15 @@ def test_an_original_on_the_meta_device_and_a_second_round(path):
     assert_same(smaller, slimtorch.load(empty, path), X)
 
 
+def test_caches_need_not_match(path):
+    saved, given = chain(8), chain(8)
+    for model, first, second in (saved, torch.ones(2), None), (given, None, torch.ones(3)):
+        model.register_buffer("first", first, persistent=False)
+        model.register_buffer("second", second, persistent=False)
+    slimtorch.save(saved, path)
+    assert_same(saved, slimtorch.load(given, path), X)
+
+
 def test_a_model_trained_with_sync_batchnorm(path):
     slim = pruned(nn.SyncBatchNorm.convert_sync_batchnorm(chain(8, 8)))
     slimtorch.save(torch.compile(slim), path)

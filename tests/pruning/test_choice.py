@@ -83,6 +83,14 @@ def test_a_layer_with_tiny_gamma_is_not_emptied(gamma):
     assert min(list(kept(pruner).values())[:-1]) >= 8
 
 
+def test_no_layer_falls_below_the_share_unless_it_must():
+    model = chain(32, 32, 32)
+    model[0][0].weight.data[4:] *= 1e-3
+    assert kept(prune_exactly(model, macs=0.5)[0])["0.0"] == 16
+    stem_alone = prune_exactly(chain(32, 32, 32), macs=0.7, ignore=["1", "2"])[0]
+    assert kept(stem_alone)["0.0"] == 12
+
+
 def test_a_share_that_cannot_be_met():
     with pytest.raises(ValueError, match=r"macs must be 0\.\d+ or more for this model, got 0.01"):
         slimtorch.FilterPruner(chain(16, 16), (X,), macs=0.01, ignore="0")
@@ -102,8 +110,8 @@ def test_widths(options, widths):
 
 
 def test_a_budget_leaves_round_widths():
-    widths = list(kept(prune_exactly(chain(64, 96, 128), macs=0.4)[0]).values())[:-1]
-    assert [width % 16 for width in widths] == [0, 0, 0]
+    widths = list(kept(prune_exactly(chain(64, 136, 256), macs=0.4)[0]).values())[:-1]
+    assert [widths[0] % 8, widths[1] % 16, widths[2] % 16] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("target", [{"rate": 0.5}, {"macs": 0.3}])

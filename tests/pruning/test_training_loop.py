@@ -108,6 +108,13 @@ def test_hold_keeps_the_choice_through_training(kind, activation, device):
         assert pruner.step().came_back == 0
 
 
+def test_with_no_restart_a_dead_filter_gets_nothing_back():
+    model, _, pruner = setup(patience=None, restart=0)
+    pruner.step()
+    model[0][0].weight.data /= 1000
+    assert pruner.step().came_back == 0
+
+
 def test_finalize_refuses_to_cut_what_has_grown_back():
     model, optimizer, pruner = setup()
     with pytest.raises(RuntimeError, match=r"call step\(\) before finalize"):

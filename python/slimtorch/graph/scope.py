@@ -81,10 +81,10 @@ def find_scope(model: nn.Module, example: Example, submodule: str | nn.Module | 
         nonlocal running
         running = False
 
-    for module in part.modules():
-        module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
-    part.register_forward_hook(leave)
     try:
+        for module in part.modules():
+            module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
+        part.register_forward_hook(leave)
         example.run(copy)
     except Exception as error:
         raise TraceError(f"model fails on the example inputs: {first_line(error)}") from error

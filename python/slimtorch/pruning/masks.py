@@ -35,7 +35,8 @@ class Masks:
         return self._bound
 
     def erase(self, bound: Bound, ages: Tensor) -> None:
-        self.ages, self.rested = ages, bound.eraser.erase(ages, self.patience)
+        rested = bound.eraser.erase(ages, self.patience)
+        self.ages, self.rested = ages, rested if self._restart else {}
 
     def wake(self, bound: Bound, share: float) -> None:
         bound.eraser.restore(self.rested, share)
@@ -45,7 +46,7 @@ class Masks:
         return not self._bound.identities.isdisjoint(map(id, parameters_of(optimizer)))
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if self.rested and self._restart and self._trained_by(optimizer):
+        if self.rested and self._trained_by(optimizer):
             bound = self.bound()
             self.wake(bound, self._restart)
             gradients = [

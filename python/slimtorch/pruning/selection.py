@@ -21,7 +21,7 @@ from slimtorch.pruning.tensors import Layout
 MOST = 0.9  # of a group that a budget may take
 MAX_LEVELS = 32  # that a budget tells apart in one group
 WIDTH_POWER = 1 / 3  # a layer is worth its width to this power, so wide ones are spared a little
-_TINY = 1e-30
+_TINY, _LAST_RESORT = 1e-30, 1e30
 
 
 class _Constants:
@@ -54,7 +54,8 @@ class Budget:
     """Takes the slices of groups that lose the least score for their cost, until the cost is met.
 
     A slice is the units between two levels of a group. Its loss is its share of what the group
-    still has, which grows without bound as the group empties.
+    still has, which grows without bound as the group empties. A group is left with less than the
+    whole model's share only if the cost cannot be met otherwise.
     """
 
     def __init__(
@@ -78,7 +79,8 @@ class Budget:
             size = np.diff(allowed) / count
             groups += [group] * len(allowed)
             sizes += [*size, 0]  # the last slice is the rest, which stays
-            prices += [*(worth[group] / (costs[group] * size)), np.inf]  # type: ignore[index]
+            deep = np.where(allowed[1:] > (1 - share) * count + 1e-9, _LAST_RESORT, 1)
+            prices += [*(deep * worth[group] / (costs[group] * size)), np.inf]  # type: ignore[index]
             lasts += [len(groups) - 1] * len(allowed)
         slice_of_place[-1] = len(groups)  # the channels that stay are a group of their own
         groups, sizes = [*groups, len(levels)], [*sizes, 0]

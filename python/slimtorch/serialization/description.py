@@ -73,6 +73,8 @@ def _check_module(path: str, saved: dict[str, Any], module: nn.Module) -> None:
         if saved["settings"][name] != given["settings"][name]:
             raise differ(prefix + name, saved["settings"][name], given["settings"][name])
     for name in saved["shapes"] | given["shapes"]:
+        if name in module._non_persistent_buffers_set:  # it may be a cache
+            continue
         shape, now = saved["shapes"].get(name), given["shapes"].get(name)
         if shape is None or now is None:
             raise differ(

@@ -79,15 +79,22 @@ def _read(file: Path) -> tuple[str, dict[str, Tensor]]:
 def _build(model: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
     description.check(header["modules"], model)
     own = stored_tensors(model)
-    if odd := sorted(own.keys() ^ tensors.keys()):
+    if odd := sorted(model.state_dict().keys() & (own.keys() ^ tensors.keys())):
         raise description.MismatchError(f"{odd[0]} is shared between layers in only one of them")
 
     def value(name: str, old: Tensor) -> Tensor:
+        if (new := tensors.get(name)) is None:
+            return old.clone()
         path, _, key = name.rpartition(".")
-        if list(tensors[name].shape) != header["modules"][path]["shapes"][key]:
+        order = header["orders"].get(name, range(new.ndim))
+        shape = header["modules"][path]["shapes"][key]
+        if list(new.shape) != shape or sorted(order) != list(range(new.ndim)):
             raise KeyError(f"the shape of {name}")
-        new = tensors[name].to("cpu" if old.is_meta else old.device)
-        return in_order(new, header["orders"].get(name, range(new.ndim)))
+        if new.is_floating_point() != old.is_floating_point():
+            raise description.MismatchError(
+                f"{name} is {new.dtype} in the file and {old.dtype} in the model"
+            )
+        return in_order(new.to("cpu" if old.is_meta else old.device), order)
 
     loaded = clone(model, value)
     description.restore(header["modules"], loaded)
@@ -107,7 +114,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
             return _build(model, header, tensors)
     except description.MismatchError as error:
         raise ValueError(f"{file} was saved from another model: {error}") from None
-    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise ValueError(f"cannot load {file}: its metadata is damaged ({error!r})") from error
     raise ValueError(
         f"cannot load {file}: it has format version {version}, and this slimtorch reads up to "
