@@ -26,7 +26,7 @@ $(VENV)/built: pyproject.toml $(SOURCES)
 	PATH="$(abspath $(BIN)):$$PATH" pip install --quiet --no-build-isolation --editable ".[dev]"
 	touch $@
 
-gpu: export PYTHONPATH := $(CURDIR)/python
+gpu: export PYTHONPATH := $(CURDIR)/python:$(PYTHONPATH)
 gpu: BENCHMARK = --device cuda --out "$(OUT)" --weights "$(WEIGHTS)" $(DATA_OPTION)
 gpu: STEP = $(PYTHON) -m benchmarks.step $(BENCHMARK) --batch 256 --rounds 5
 gpu:
@@ -39,6 +39,7 @@ gpu:
 	$(STEP) --methods slimtorch ratio=24 checkpoint
 	$(STEP) --methods slimtorch ratio=12 checkpoint --bf16
 	$(STEP) --methods slimtorch ratio=8 checkpoint --bf16 --model vit_base_patch16_224 --weights random
+	$(PYTHON) -m benchmarks.prune_speed $(BENCHMARK) --bf16
 
 clean:
 	rm -rf build dist *.egg-info python/slimtorch/*.so $(VENV)/built

@@ -21,7 +21,7 @@ from slimtorch.pruning.tensors import Layout
 MOST = 0.9  # of a group that a budget may take
 MAX_LEVELS = 32  # that a budget tells apart in one group
 WIDTH_POWER = 1 / 3  # a layer is worth its width to this power, so wide ones are spared a little
-_TINY, _LAST_RESORT = 1e-30, 1e30
+_TINY, _ROUNDING, _LAST_RESORT = 1e-30, 1e-12, 1e30
 
 
 class _Constants:
@@ -53,51 +53,51 @@ class Rate:
 class Budget:
     """Takes the slices of groups that lose the least score for their cost, until the cost is met.
 
-    A slice is the units between two levels of a group. Its loss is its share of what the group
-    still has, which grows without bound as the group empties. A group is left with less than the
-    whole model's share only if the cost cannot be met otherwise.
+    A slice is the units between two levels of a group, and a group's last slice is the rest, which
+    stays. A slice's loss is its share of what its group still has. A group is left with less than
+    the whole model's share only if the cost cannot be met otherwise.
     """
 
     def __init__(
-        self, structure: Structure, levels: list[Ids], measure: str, share: float, spacing: float
+        self, structure: Structure, levels: list[Ids], measure: str, share: float, offsets: Ids
     ) -> None:
         units, matrix = structure.units, structure.cost_matrix(measure)
         self._total, self._share = matrix.sum(), share
-        costs = 2 * matrix.sum(1)
-        worth = sum(
-            structure.shares(layer.outputs) * len(layer.outputs) ** WIDTH_POWER
-            for layer in structure.filters()
-        )
-        step, slice_of_place = units.step_of_place(), np.zeros(units.count + 1, np.int64)
-        groups: list[int] = []
-        sizes, prices, lasts = [], [], []
-        for group, (allowed, count) in enumerate(zip(levels, units.steps, strict=True)):
-            allowed = allowed[allowed <= MOST * count * (costs[group] > 0)]
-            allowed = allowed[:: -(-len(allowed) // MAX_LEVELS)]
-            own = np.flatnonzero(units.group == group)
-            slice_of_place[own] = len(groups) + np.searchsorted(allowed, step[own], "right") - 1
-            size = np.diff(allowed) / count
-            groups += [group] * len(allowed)
-            sizes += [*size, 0]  # the last slice is the rest, which stays
-            deep = np.where(allowed[1:] > (1 - share) * count + 1e-9, _LAST_RESORT, 1)
-            prices += [*(deep * worth[group] / (costs[group] * size)), np.inf]  # type: ignore[index]
-            lasts += [len(groups) - 1] * len(allowed)
-        slice_of_place[-1] = len(groups)  # the channels that stay are a group of their own
-        groups, sizes = [*groups, len(levels)], [*sizes, 0]
-        lost = np.zeros((len(groups), len(matrix)))
-        lost[np.arange(len(groups)), groups] = sizes
+        # The channels that stay come last, as a group of one step.
+        steps, costs = np.append(units.steps, 1), 2 * matrix.sum(1)
+        group_of_place = np.append(units.group, len(levels))
+        step_of_place = np.append(units.step_of_place(), 0)
+        bounds = []
+        for allowed, count, cost in zip([*levels, np.arange(1)], steps, costs, strict=True):
+            usable = allowed[allowed <= MOST * count * (cost > 0)]
+            bounds.append(usable[:: -(-len(usable) // MAX_LEVELS)])
+        counts, start = [len(own) for own in bounds], np.concatenate(bounds)
+        group = np.arange(len(bounds)).repeat(counts)
+        end = np.concatenate([np.append(own[1:], own[-1]) for own in bounds])
+        size = (end - start) / steps[group]
+
+        lost = np.zeros((len(group), len(matrix)))
+        lost[np.arange(len(group)), group] = size
         left = 1 - lost.sum(0)
-        if (least := left @ matrix @ left / self._total) > share:
+        if (least := left @ matrix @ left / self._total) > share + _ROUNDING:
             raise ValueError(
                 f"{measure} must be {least:.3f} or more for this model, got {share}. "
                 "With rate=0, report() shows which layers stay whole"
             )
+        worth = np.zeros(len(matrix))
+        for layer in structure.filters():
+            worth += structure.shares(layer.outputs) * len(layer.outputs) ** WIDTH_POWER
+        deep = end / steps[group] > 1 - share + _ROUNDING
+        prices = np.where(deep, _LAST_RESORT, 1) * worth[group]
+        starts, places = group * steps.max() + start, group_of_place * steps.max() + step_of_place
         self._constants = _Constants(
-            slice_of_place=slice_of_place,
-            offsets=spacing * np.append(units.cell, len(units.group_of_cell)),
-            zeros=np.zeros(len(groups)),
-            prices=[*prices, np.inf],
-            lasts=[*lasts, len(lasts)],
+            slice_of_place=np.searchsorted(starts, places, "right") - 1,
+            offsets=offsets,
+            zeros=np.zeros(len(group)),
+            prices=np.divide(
+                prices, costs[group] * size, np.full(len(group), np.inf), where=size > 0
+            ),
+            lasts=(np.cumsum(counts) - 1)[group],
             lost=lost,
             matrix=matrix,
         )
@@ -112,8 +112,8 @@ class Budget:
         order = ratio.masked_fill(must, -1).argsort(stable=True)
         lost = fixed.lost[order]
         before = 1 - (lost.cumsum(0) - lost)
-        goal = self._total * (1 - progress * (1 - self._share))
-        needed = torch.linalg.vecdot(before @ fixed.matrix, before) > goal * (1 + 1e-12)
+        goal = self._total * (1 - progress * (1 - self._share) + _ROUNDING)
+        needed = torch.linalg.vecdot(before @ fixed.matrix, before) > goal
         return (needed.scatter(0, order, needed) | must)[fixed.slice_of_place]
 
 
@@ -124,19 +124,19 @@ class Selection:
         units = structure.units
         names = {name: i for i, name in enumerate(dict.fromkeys(p.name for p in layout.scored))}
         layers = np.array([names[piece.name] for piece in layout.scored], np.int64)
-        spacing = len(names) + 2.0  # more than any unit's score, so that cells sort apart
+        spacing = len(names) + 2  # more than any unit's score, so that cells sort apart
         offsets = spacing * np.append(units.cell, len(units.group_of_cell))
         self._constants = _Constants(
             layers=layers.repeat([len(piece.units) for piece in layout.scored]),
             units=layout.filter_units,
             tiny=np.full(len(names), _TINY),
-            offsets=offsets,
-            first=offsets - 1,
+            offsets=offsets.astype(float),
+            first=offsets - 1.0,
         )
         self._target = (
             Rate(structure, levels, amount)
             if measure == "rate"
-            else Budget(structure, levels, measure, amount, spacing)
+            else Budget(structure, levels, measure, amount, offsets)
         )
 
     def choose(self, scores: Tensor, retired: Tensor, progress: float) -> Tensor:

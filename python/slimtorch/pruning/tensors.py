@@ -51,14 +51,11 @@ class Layout:
             if (piece.units < self.stays).any()
         ]
         gammas = [found.gammas[p.name][0] for p in self.scored if p.name in found.gammas]
-        self.names = list(dict.fromkeys([*(p.name for p in self.scored + self.zeroed), *gammas]))
         self._owners: dict[tuple[str, ...], list[str]] = {}
-        for name in self.names:
+        for name in dict.fromkeys([*(p.name for p in self.scored + self.zeroed), *gammas]):
             *path, own_name = name.split(".")
             self._owners.setdefault(tuple(path), []).append(own_name)
-        self.names = [
-            ".".join([*path, own]) for path, names in self._owners.items() for own in names
-        ]
+        self.names = [".".join([*path, n]) for path, own in self._owners.items() for n in own]
         self.filter_units = np.concatenate([np.arange(0), *(p.units for p in self.scored)])
 
     def tensors(self, name: str, model: nn.Module) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from slimtorch.graph.walk import Mask
 from slimtorch.pruning.tensors import Layout
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3}
+_SLACK = 30  # for the user's own weights, so that rounding cannot fail what the trial passed
+_PLAIN = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 
 
 def _results(model: nn.Module, example: Example) -> list[tuple[str, Tensor]]:
@@ -39,7 +42,15 @@ def _results(model: nn.Module, example: Example) -> list[tuple[str, Tensor]]:
     return results + [("the output", t) for t in outputs if isinstance(t, Tensor)]
 
 
-_PLAIN = {kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+def _attempt(run: Callable[[], object]) -> str | None:
+    """The error that it raises. A lack of memory says nothing about the model, and is passed on."""
+    try:
+        run()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return first_line(error)
+    return None
 
 
 def _differs(a: Tensor, b: Tensor, tolerance: float) -> bool:
@@ -60,15 +71,14 @@ class Trial:
         changed = {*structure.found.parameters, *(name for name, _ in structure.found.axes)}
         self._perturbed = changed if perturb else set()
         own = stored_tensors(model)[str(structure.filters()[0].weight)].dtype
-        for self._dtype in dict.fromkeys([*_TOLERANCES, own]):
-            try:
-                self._example = example.map(self._converted)
-                self._model = clone(model, self._value).eval()
-                self._example.run(self._model)
+        for self._dtype in dict.fromkeys([*_TOLERANCES, own]):  # forward may cast to float32
+            if (error := _attempt(functools.partial(self._copy, model, example))) is None:
                 return
-            except Exception as error:  # such as from a cast to float32 in forward
-                failure = error
-        raise TraceError(f"a copy of the model fails: {first_line(failure)}") from failure
+        raise TraceError(f"a copy of the model fails: {error}")
+
+    def _copy(self, model: nn.Module, example: Example) -> None:
+        self._example, self._model = example.map(self._converted), clone(model, self._value).eval()
+        self._example.run(self._model)
 
     def _converted(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
@@ -77,12 +87,11 @@ class Trial:
         """Weights keep a signal's size. Vectors are positive, as variances have to be."""
         value = self._converted(tensor)
         if name in self._perturbed and value.is_floating_point():
-            noise = torch.from_numpy(self._random.random(tensor.shape or 1, np.float32)).view_as(
-                value
-            )
+            noise = self._random.random(tensor.numel(), np.float32)
+            value.copy_(torch.from_numpy(noise).view(tensor.shape))
             if sum(size > 1 for size in tensor.shape) < 2:
-                return value.copy_(noise + 0.5)
-            value.copy_(noise).sub_(0.5).mul_(math.sqrt(12 * len(tensor) / tensor.numel()))
+                return value.add_(0.5)
+            value.sub_(0.5).mul_(math.sqrt(12 * len(tensor) / tensor.numel()))
         return value
 
     def _slim(self, removed: Mask) -> nn.Module:
@@ -98,23 +107,19 @@ class Trial:
 
     def fault(self, removed: Mask, zeroed: bool = False) -> str | None:
         """How the model without these units differs from the one with them zeroed."""
-        try:
-            actual = _results(self._slim(removed), self._example)
-        except Exception as error:
-            return f"the model fails without them ({first_line(error)})"
+        actual: list[tuple[str, Tensor]] = []
+        if error := _attempt(lambda: actual.extend(_results(self._slim(removed), self._example))):
+            return f"the model fails without them ({error})"
         wanted = _results(self._model if zeroed else self._masked(removed), self._example)
-        tolerance = _TOLERANCES.get(self._dtype, 0.1)
+        tolerance = _TOLERANCES.get(self._dtype, 0.03) * (_SLACK if zeroed else 1)
         for (name, a), (_, b) in zip(wanted, actual, strict=False):
             if _differs(a, b, tolerance):
                 return f"{name} changes without them"
         return None if len(wanted) == len(actual) else "the model takes another path without them"
 
     def _training_error(self, model: nn.Module) -> str | None:
-        try:
-            self._example.run(in_mode(model, training=True))
-        except Exception as error:
-            return f"training fails without them ({first_line(error)})"
-        return None
+        error = _attempt(lambda: self._example.run(in_mode(model, training=True)))
+        return error and f"training fails without them ({error})"
 
     def _draw(self, groups: list[int]) -> Mask:
         """Shares differ between groups, so that equal widths cannot pass for each other."""
