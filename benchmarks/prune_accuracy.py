@@ -1,11 +1,12 @@
 """Prunes a CIFAR-10 ResNet to half its multiply-accumulates, beside Torch-Pruning.
 
-Every method starts from the same dense network, trained for --epochs, and trains for as many again.
+Methods start from the same dense network, trained for --epochs, and train for as many again. Those
+named scratch- train for the same total in one cycle, and prune over its first half.
 --data holds train/CLASS/*.jpg and test/CLASS/*.jpg.
 """
 
 import argparse
-import copy
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,45 +24,48 @@ PEERS: dict[str, dict[str, Any]] = {
 }
 OURS: dict[str, dict[str, Any]] = {
     "slimtorch": {},
-    "ramp": {"ramp": 4},
     "l2-only": {"score": lambda weight, gamma: weight.flatten(1).norm(dim=1)},
     "gamma-only": {"score": lambda weight, gamma: gamma.abs()},
 }
-METHODS = ("dense", *PEERS, *OURS)
+METHODS = ("dense", *PEERS, *OURS, "scratch-dense", "scratch-slimtorch")
+
+
+def untrained(args: argparse.Namespace, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    return models.cifar_resnet(nn.ReLU(inplace=True), args.depth, project=True).to(args.device)
+
+
+def train(model: nn.Module, data: cifar.Split, epochs: int) -> Iterator[int]:
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    autocast = torch.autocast(data[0].device.type, torch.bfloat16)
+    return cifar.train(model, cifar.sgd(model), data, epochs, autocast)
 
 
 def pretrained(args: argparse.Namespace, data: cifar.Split, seed: int) -> nn.Module:
-    torch.manual_seed(seed)
-    model = models.cifar_resnet(nn.ReLU(inplace=True), args.depth, project=True).to(args.device)
-    file = args.cache and args.cache / f"resnet{args.depth}-{args.epochs}-{seed}.pt"
-    if file and file.exists():
-        model.load_state_dict(torch.load(file, weights_only=True))
-        return model
-    list(epochs(args, model, data))
-    if file:
+    model, file = untrained(args, seed), args.cache / f"resnet{args.depth}-{args.epochs}-{seed}.pt"
+    if not file.exists():
+        list(train(model, data, args.epochs))
         args.cache.mkdir(parents=True, exist_ok=True)
         torch.save(model.state_dict(), file)
+    model.load_state_dict(torch.load(file, weights_only=True))
     return model
 
 
-def epochs(args: argparse.Namespace, model: nn.Module, data: cifar.Split) -> Iterator[int]:
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    autocast = torch.autocast(args.device.type, torch.bfloat16)
-    return cifar.train(model, cifar.sgd(model), data, args.epochs, autocast)
-
-
-def run(
-    args: argparse.Namespace, model: nn.Module, data: cifar.Split, method: str
-) -> tuple[nn.Module, int]:
+def run(args: argparse.Namespace, data: cifar.Split, seed: int, name: str) -> tuple[nn.Module, int]:
     """The trained model, and how many filters came back."""
-    x = images.normalise(data[0][:1])
+    x, method = images.normalise(data[0][:1]), name.removeprefix("scratch-")
+    if method == name:
+        model, epochs, ramp = pretrained(args, data, seed), args.epochs, 1
+    else:
+        model, epochs, ramp = untrained(args, seed), 2 * args.epochs, args.epochs
+    torch.manual_seed(1000 + seed)
     if method in OURS:
-        pruner = slimtorch.FilterPruner(model, (x,), macs=SHARE, **OURS[method])
-        came_back = sum(pruner.step().came_back for _ in epochs(args, model, data))
+        pruner = slimtorch.FilterPruner(model, (x,), macs=SHARE, ramp=ramp, **OURS[method])
+        came_back = sum(pruner.step().came_back for _ in train(model, data, epochs))
         return pruner.finalize(), came_back
     if method in PEERS:
         torch_pruning_peer.prune_to(model, x, SHARE, **PEERS[method])
-    list(epochs(args, model, data))
+    list(train(model, data, epochs))
     return model, 0
 
 
@@ -71,21 +75,19 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--cache", type=Path, help="a folder for the dense networks")
+    parser.add_argument("--cache", type=Path, required=True, help="a folder for the dense networks")
     args = parser.parse_args()
     data, test = cifar.splits(parser, args)
     rows, x = harness.Rows("prune-accuracy", args), images.normalise(test[0][:1])
-    for seed in args.seeds:
-        dense = pretrained(args, data, seed)
-        for method in args.methods:
-            torch.manual_seed(1000 + seed)
-            model, came_back = run(args, copy.deepcopy(dense), data, method)
-            rows.add(
-                model=f"resnet{args.depth}", method=method, seed=seed, epochs=2 * args.epochs,
-                accuracy=cifar.accuracy(model, test), came_back=came_back,
-                macs=torch_pruning_peer.macs(model, x) / torch_pruning_peer.macs(dense, x),
-                parameters=sum(p.numel() for p in model.parameters()),
-            )  # fmt: skip
+    whole = torch_pruning_peer.macs(untrained(args, 0), x)
+    for seed, method in itertools.product(args.seeds, args.methods):
+        model, came_back = run(args, data, seed, method)
+        rows.add(
+            model=f"resnet{args.depth}", method=method, seed=seed, epochs=2 * args.epochs,
+            accuracy=cifar.accuracy(model, test), came_back=came_back,
+            macs=torch_pruning_peer.macs(model, x) / whole,
+            parameters=sum(p.numel() for p in model.parameters()),
+        )  # fmt: skip
 
 
 if __name__ == "__main__":
