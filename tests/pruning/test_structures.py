@@ -291,7 +291,8 @@ def test_training_that_cannot_be_traced_is_still_tried():
         return out + m.aux(x) if m.training and torch.rand(()) < 2 else out
 
     model = net(forward, a=conv(3, 16), b=conv(16, 8), c=conv(8, 2), aux=conv(16, 2))
-    pruner, _ = prune_exactly(model)
+    with pytest.warns(UserWarning, match="do not reach aux.weight"):
+        pruner, _ = prune_exactly(model)
     assert kept(pruner) == {"a": 16, "b": 6, "c": 2}
     assert "training fails" in reasons(pruner)["a"]
 

@@ -58,6 +58,8 @@ def find_scope(model: nn.Module, example: Example, submodule: str | nn.Module | 
     """Runs a copy of the whole model once."""
     if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in model.parameters()):
         raise ValueError("model must hold its weights, got lazy or meta parameters")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("model must be a plain nn.Module, got a TorchScript one")
     path = _path_of(model, submodule)
     copy = scratch(model).eval()
     part = copy.get_submodule(path)

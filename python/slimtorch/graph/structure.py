@@ -29,6 +29,13 @@ class Structure:
     def filters(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.weight is not None]
 
+    def unseen(self) -> list[str]:
+        """Weights that no traced op reads."""
+        found = self.found
+        seen = {*found.pinned, *(name for name, _ in found.axes)}
+        weights = (name for name in found.parameters if name.rpartition(".")[2] == "weight")
+        return [name for name in weights if len(found.shapes[name]) > 1 and name not in seen]
+
     def keeping(self, channels: Iterable[tuple[Ids, str]]) -> "Structure":
         """The structure in which these channels stay too, each set for its reason."""
         ties = self.found.ties

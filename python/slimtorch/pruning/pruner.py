@@ -119,6 +119,12 @@ class FilterPruner:
         self._masks = Masks(part, self._layout, min(chances, FOREVER - 1), restart)
         self._scorer: tuple[Bound, Callable[[], Tensor]] | None = None
         self._steps, self._held = 0, False
+        if unseen := self._structure.unseen():
+            warnings.warn(
+                f"the example inputs do not reach {self._scope.full_name(unseen[0])}, so it keeps "
+                "its shape. If it reads channels that may be pruned, ignore their layers",
+                stacklevel=2,
+            )
         if not self._layout.scored:
             warnings.warn("no filter of this model can be removed: report() says why", stacklevel=2)
 
