@@ -24,6 +24,7 @@ PEERS: dict[str, dict[str, Any]] = {
 }
 OURS: dict[str, dict[str, Any]] = {
     "slimtorch": {},
+    "plain-score": {"score": slimtorch.filter_scores},
     "l2-only": {"score": lambda weight, gamma: weight.flatten(1).norm(dim=1)},
     "gamma-only": {"score": lambda weight, gamma: gamma.abs()},
 }

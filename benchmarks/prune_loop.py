@@ -19,7 +19,7 @@ from benchmarks import cifar, harness, images
 METHODS: dict[str, dict[str, Any]] = {
     "default": {},
     "held": {"patience": 0},
-    "letter": {"patience": None, "restart": 0},
+    "letter": {"patience": None, "restart": 0, "score": slimtorch.filter_scores},
 }
 OPTIMIZERS = {
     "sgd": lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import slimtorch
 import torch
 from slimtorch.activations.measure import seconds
-from slimtorch.ops.scores import ModelScores
+from slimtorch.ops.scores import ModelScores, Scored
 from torch import Tensor, nn
 
 from benchmarks import harness, models, torch_pruning_peer
@@ -62,7 +62,9 @@ def steps(args: argparse.Namespace, model: nn.Module, x: Tensor, rows: harness.R
         runs: Runs = {
             "eager_step": functools.partial(eager_step, layers),
             "peer_scoring": peer,
-            "scoring": ModelScores([(a.weight.data, b.weight.data) for a, b in layers], 2),
+            "scoring": ModelScores(
+                [Scored(a.weight.data, b.weight.data, b.bias.data) for a, b in layers], 2
+            ),
             "read": flat.sum,
         }
         others = harness.time_each(runs, args.device, args.rounds)

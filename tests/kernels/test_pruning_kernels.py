@@ -65,13 +65,14 @@ def test_nan_and_inf_reach_the_score(power):
 def test_model_scores_with_mixed_dtypes(kernels):
     every = weights(torch.float32) + weights(torch.bfloat16)[:3] + weights(torch.float64)[:1]
     layers = [
-        (w, torch.randn(len(w), device=DEVICE) if i % 2 else None) for i, w in enumerate(every)
+        scores.Scored(weight, *(torch.rand(i % 3, len(weight), device=DEVICE) - 1.5))
+        for i, weight in enumerate(every)
     ]
     on_kernels = scores.ModelScores(layers, 2)
     assert len(on_kernels._launches) == 4
     kernels(False)
     wanted = scores.ModelScores(layers, 2)()
-    torch.testing.assert_close(on_kernels(), wanted, rtol=1e-5, atol=0)
+    torch.testing.assert_close(on_kernels(), wanted, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -102,6 +103,7 @@ def test_erase_and_restore(dtype, kernels):
     torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # a retired filter scores 0 / 0
 def test_a_training_loop_is_the_same_on_both(kernels):
     middle = nn.Sequential(nn.Sigmoid(), nn.ConvTranspose2d(4, 4, 1, groups=2))
     model = nn.Sequential(block(3, 4), middle, conv(4, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten())

@@ -42,6 +42,28 @@ def test_the_lowest_scores_go(p, norm, device):
     assert zeroed(model[0]).equal(scores <= scores.sort()[0][11])
 
 
+@pytest.mark.parametrize("norm", ["batch", "frozen"])
+@pytest.mark.parametrize(
+    ("after", "options", "gone"),
+    [
+        (lambda m, x: x.relu(), {}, 0),
+        (lambda m, x: nn.functional.relu6(x + x.flip(-1)), {}, 0),
+        (lambda m, x: x.relu(), {"score": slimtorch.filter_scores}, 1),
+        (lambda m, x: x, {}, 1),
+        (lambda m, x: nn.functional.hardtanh(x), {}, 1),
+    ],
+)
+def test_a_large_gamma_is_no_merit_if_the_relu_stays_shut(norm, after, options, gone, device):
+    frozen = pytest.importorskip("torchvision").ops.FrozenBatchNorm2d
+    norm = (frozen if norm == "frozen" else nn.BatchNorm2d)(4)
+    model = nn.Sequential(conv(3, 4), norm, net(after), conv(4, 2)).to(device)
+    model[0].weight.data.fill_(1)
+    norm.weight.data.copy_(torch.tensor([-3, 0.5, 1, 1]))
+    norm.bias.data.copy_(torch.tensor([-6.0, 0, 0, 0]))
+    slimtorch.FilterPruner(model, (X.to(device),), rate=0.25, **options).step()
+    assert zeroed(model[0]).nonzero().item() == gone
+
+
 @torch.no_grad()
 def test_tied_layers_count_alike_whatever_their_scale():
     model = net(lambda m, x: m.c(m.a(x) + m.b(x)), a=conv(3, 4), b=conv(3, 4), c=conv(4, 2))

@@ -85,11 +85,14 @@ def norm(walk: Walk) -> Flow | None:
             _zero_vector(walk, node, flow.ids)
         else:
             walk.join(node, 0, flow.ids)
-    if "weight" in given:
-        walk.found.scales.add(scale := str(walk.stored(given["weight"])))
+    scales = (str(walk.stored(given["weight"])),) if "weight" in given else ()
+    for scale in scales:
+        walk.found.scales.add(scale)
         walk.found.scale(flow, scale)
+        if "bias" in given:
+            walk.found.shifts[scale] = str(walk.stored(given["bias"]))
     zero = flow.zero.reshape(groups or len(flow.ids), -1)
-    return Flow(1, flow.ids, zero.all(1).repeat(zero.shape[1]))
+    return Flow(1, flow.ids, zero.all(1).repeat(zero.shape[1]), norms=scales)
 
 
 def trailing_norm(walk: Walk) -> Flow | None:

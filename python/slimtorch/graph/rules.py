@@ -13,6 +13,8 @@ from slimtorch.graph.shape_rules import Shape
 from slimtorch.graph.walk import Flow, Mask, Result, Rule, Walk, is_tensor, shape_of
 
 _SCALE = re.compile(r"(weight|gamma|scale)$")
+_SHIFT = re.compile(r"(bias|beta|shift)$")
+_RECTIFIER = re.compile("relu|relu6|hardtanh|leaky_relu|silu|gelu|hardswish|mish")
 _ZERO_REDUCTIONS = ("sum", "linalg_vector_norm", "norm", "linalg_norm")  # a zero adds nothing
 
 
@@ -40,6 +42,20 @@ def _gives_zero(node: fx.Node, zeros: set[fx.Node]) -> bool:
     return not node.target(*args, **kwargs).any()  # type: ignore[operator]
 
 
+def _norms(walk: Walk, lead: Flow, flows: list[Flow], sources: tuple[str, ...]) -> tuple[str, ...]:
+    """Finds norms that are written as x * scale + bias, and follows all norms to a rectifier."""
+    if walk.op == "mul" and lead.raw and (scale := next(filter(_SCALE.search, sources), None)):
+        walk.found.scale(lead, scale)
+        return (scale,)
+    if walk.op == "add":
+        for scale, bias in zip(lead.norms, filter(_SHIFT.search, sources), strict=False):
+            walk.found.shifts.setdefault(scale, bias)
+        return tuple(dict.fromkeys(scale for flow in flows for scale in flow.norms))
+    if _RECTIFIER.fullmatch(walk.op) and walk.arg("min_val", 0) == 0:
+        walk.found.rectified.update(lead.norms)
+    return ()
+
+
 def _pointwise(walk: Walk) -> Flow | None:
     if not is_tensor(walk.node):
         return None
@@ -60,9 +76,8 @@ def _pointwise(walk: Walk) -> Flow | None:
         if at_zero := {node for bit, node in enumerate(zeros) if case >> bit & 1}:
             zero[cases == case] = _gives_zero(walk.node, at_zero)
     sources = tuple(name for flow in flows.values() for name in flow.sources)
-    if walk.op == "mul" and (scale := next(filter(_SCALE.search, sources), None)):
-        walk.found.scale(lead, scale)  # such as a frozen BatchNorm's
-    return Flow(rank + from_end, lead.ids, zero, sources=sources if lead.sources else ())
+    norms = _norms(walk, lead, list(flows.values()), sources)
+    return Flow(rank + from_end, lead.ids, zero, (), sources if lead.sources else (), norms)
 
 
 def _same(walk: Walk, flow: Flow, before: Shape) -> Flow:

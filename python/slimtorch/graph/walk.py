@@ -29,6 +29,7 @@ class Flow:
     zero: Mask  # whether each channel is all zeros once its filters are zeroed
     raw: tuple[tuple[str, int], ...] = ()  # weights whose plain output starts at these channels
     sources: tuple[str, ...] = ()  # if it follows from parameters and buffers alone, which
+    norms: tuple[str, ...] = ()  # the scales of the norms whose outputs it is the sum of
 
     def moved(self, dim: int) -> "Flow":
         return replace(self, dim=dim)
@@ -63,6 +64,8 @@ class Findings:
     zeroed: dict[Axis, Mask] = field(default_factory=dict)  # what must be zero for exact removal
     scales: set[str] = field(default_factory=set)  # norms' weights
     gammas: dict[str, tuple[str, int]] = field(default_factory=dict)  # weight: scale, offset
+    shifts: dict[str, str] = field(default_factory=dict)  # scale: the bias of its norm
+    rectified: set[str] = field(default_factory=set)  # scales whose norms feed a ReLU or its kin
     pinned: dict[str, str] = field(default_factory=dict)  # tensors that keep their shape, and why
 
     @classmethod

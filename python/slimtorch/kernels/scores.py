@@ -9,7 +9,7 @@ large ones.
 import triton
 import triton.language as tl
 
-ROW = tl.constexpr(9)  # weight, gamma, first filter, channels, positions, and the four strides
+ROW = tl.constexpr(9)  # weight, gamma, beta, first filter, channels, positions, three strides
 
 
 @triton.jit
@@ -105,9 +105,14 @@ def model_scores_kernel(
     sums: tl.constexpr = tl.float64 if like_weight.dtype.element_ty == tl.float64 else tl.float32
     row = table + tl.load(work + 2 * tl.program_id(0)) * ROW
     index = tl.load(work + 2 * tl.program_id(0) + 1)
-    weight = tl.load(row).to(like_weight.dtype) + index * tl.load(row + 5)
-    channels, positions = tl.load(row + 3).to(tl.int32), tl.load(row + 4).to(tl.int32)
-    score = _norm(weight, channels, positions, tl.load(row + 6), tl.load(row + 7), POWER, sums)
-    gamma = tl.load(row + 1)
-    scale = tl.load(gamma.to(like_gamma.dtype) + index * tl.load(row + 8), gamma != 0).to(sums)
-    tl.store(out + tl.load(row + 2) + index, score * tl.where(gamma != 0, tl.abs(scale), 1))
+    weight = tl.load(row).to(like_weight.dtype) + index * tl.load(row + 6)
+    channels, positions = tl.load(row + 4).to(tl.int32), tl.load(row + 5).to(tl.int32)
+    score = _norm(weight, channels, positions, tl.load(row + 7), tl.load(row + 8), POWER, sums)
+    gamma, beta = tl.load(row + 1), tl.load(row + 2)
+    if gamma != 0:
+        scale = tl.abs(tl.load(gamma.to(like_gamma.dtype) + index).to(sums))
+        score *= scale
+        if beta != 0:
+            shift = tl.load(beta.to(like_gamma.dtype) + index).to(sums)
+            score *= 0.5 + 0.5 * tl.erf(shift / scale * 0.7071067811865476)
+    tl.store(out + tl.load(row + 3) + index, score)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -117,7 +117,18 @@ def filter_scores(weight: Tensor, gamma: Tensor | None = None, *, p: int | str =
     return filter_scores_op(weight, gamma, power_of(p))
 
 
-Scored = tuple[Tensor, Tensor | None]  # a weight and its gamma
+class Scored(NamedTuple):
+    """A `beta` multiplies the score by the chance that gamma * noise + beta is positive."""
+
+    weight: Tensor
+    gamma: Tensor | None = None
+    beta: Tensor | None = None
+
+    def reference(self, power: int) -> Tensor:
+        scores = reference(self.weight, self.gamma, power)
+        if self.gamma is None or self.beta is None:
+            return scores
+        return scores.mul_(torch.special.ndtr(self.beta.to(scores.dtype) / self.gamma.abs()))
 
 
 class ModelScores:
@@ -126,20 +137,21 @@ class ModelScores:
     def __init__(self, layers: Sequence[Scored], power: int) -> None:
         self._layers, self._power = layers, power
         self._launches: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
-        starts = [0, *itertools.accumulate(len(weight) for weight, _ in layers)]
+        starts = [0, *itertools.accumulate(len(layer.weight) for layer in layers)]
         self._count = starts.pop()
-        flats = [_flat(weight) for weight, _ in layers]
-        viewed = all(f.data_ptr() == w.data_ptr() for f, (w, _) in zip(flats, layers, strict=True))
-        if not (viewed and has_kernels([t for layer in layers for t in layer if t is not None])):
+        flats = [_flat(layer.weight) for layer in layers]
+        suited = all(
+            flat.data_ptr() == weight.data_ptr() and (beta is None or beta.dtype == gamma.dtype)  # type: ignore[union-attr]
+            for flat, (weight, gamma, beta) in zip(flats, layers, strict=True)
+        )
+        if not (suited and has_kernels([t for layer in layers for t in layer if t is not None])):
             return
         batches: dict[object, tuple[Tensor, Tensor, list[list[int]], list[int]]] = {}
-        for flat, (_, gamma), start in zip(flats, layers, starts, strict=True):
-            like = flat if gamma is None else gamma
+        for flat, layer, start in zip(flats, layers, starts, strict=True):
+            like = flat if layer.gamma is None else layer.gamma
             *_, rows, counts = batches.setdefault((flat.dtype, like.dtype), (flat, like, [], []))
-            address = 0 if gamma is None else gamma.data_ptr()
-            rows.append(
-                [flat.data_ptr(), address, start, *flat.shape[1:], *flat.stride(), like.stride(0)]
-            )
+            addresses = (0 if tensor is None else tensor.data_ptr() for tensor in layer)
+            rows.append([*addresses, start, *flat.shape[1:], *flat.stride()])
             counts.append(len(flat))
         self._launches = [
             (upload(rows, flat.device), work_list(counts, flat.device), flat, like)
@@ -147,10 +159,9 @@ class ModelScores:
         ]
 
     def __call__(self) -> Tensor:
-        first = self._layers[0][0]
+        first = self._layers[0].weight
         if not self._launches:
-            scores = [reference(*layer, self._power).to(first.device) for layer in self._layers]
-            return torch.cat(scores)
+            return torch.cat([own.reference(self._power).to(first.device) for own in self._layers])
         from slimtorch.kernels.scores import model_scores_kernel
 
         out = first.new_empty(self._count, dtype=torch.float64)

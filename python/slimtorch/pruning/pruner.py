@@ -70,7 +70,8 @@ class FilterPruner:
     round_to: Pruned widths are multiples of this. The default is 1 for a rate, and else up to 16.
     submodule: The part to prune, if the whole cannot be exported. Its outputs keep their widths.
     p: As in `filter_scores`.
-    score: A function of (weight, gamma) to use in place of `filter_scores`.
+    score: A function of (weight, gamma), such as `filter_scores`. The default is that one times the
+        chance that the channel passes the ReLU behind its norm.
     patience: How many chances a zeroed filter has to come back; None for no end.
     restart: The share of its old values from which it trains again; 0 to regrow from zero.
     """

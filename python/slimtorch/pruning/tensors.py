@@ -51,8 +51,13 @@ class Layout:
             if (piece.units < self.stays).any()
         ]
         gammas = [found.gammas[p.name][0] for p in self.scored if p.name in found.gammas]
+        self.betas = {
+            g: found.shifts[g] for g in gammas if g in found.rectified and g in found.shifts
+        }
         self._owners: dict[tuple[str, ...], list[str]] = {}
-        for name in dict.fromkeys([*(p.name for p in self.scored + self.zeroed), *gammas]):
+        for name in dict.fromkeys(
+            [*(p.name for p in self.scored + self.zeroed), *gammas, *self.betas.values()]
+        ):
             *path, own_name = name.split(".")
             self._owners.setdefault(tuple(path), []).append(own_name)
         self.names = [".".join([*path, n]) for path, own in self._owners.items() for n in own]
@@ -102,17 +107,20 @@ class Bound:
         self.eraser = Eraser(self.slices)
 
     def _scored(self, piece: Piece) -> Scored:
-        weight, gamma = piece.of(self.data[piece.name]).transpose(0, piece.dim), None
-        if piece.name in self.layout.found.gammas:
-            name, offset = self.layout.found.gammas[piece.name]
-            gamma = self.data[name].flatten()[offset + piece.part * len(weight) :][: len(weight)]
-        return weight, gamma
+        weight = piece.of(self.data[piece.name]).transpose(0, piece.dim)
+        scale, offset = self.layout.found.gammas.get(piece.name, ("", 0))
+        first = offset + piece.part * len(weight)
+        gamma, beta = (
+            self.data[name].flatten()[first : first + len(weight)] if name else None
+            for name in (scale, self.layout.betas.get(scale))
+        )
+        return Scored(weight, gamma, beta)
 
     def scorer(self, power: int, score: Score | None) -> Callable[[], Tensor]:
         layers = [self._scored(piece) for piece in self.layout.scored]
         if score is None:
             return ModelScores(layers, power)
-        return lambda: torch.cat([_custom(score, *layer).to(self.device) for layer in layers])
+        return lambda: torch.cat([_custom(score, *layer[:2]).to(self.device) for layer in layers])
 
 
 def _custom(score: Score, weight: Tensor, gamma: Tensor | None) -> Tensor:
