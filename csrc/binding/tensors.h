@@ -26,14 +26,18 @@ T* writable(const Tensor& t) {
   return static_cast<T*>(t.mutable_data_ptr());
 }
 
-inline Dtype float_dtype(const char* name, const Tensor& t) {
-  STD_TORCH_CHECK(t.is_contiguous(), name, " must be contiguous");
+inline Dtype dtype_of(const char* name, const Tensor& t) {
   const ScalarType type = t.scalar_type();
   if (type == ScalarType::BFloat16) return Dtype::kBFloat16;
   if (type == ScalarType::Half) return Dtype::kFloat16;
   STD_TORCH_CHECK(type == ScalarType::Float, name, " must be float32, bfloat16 or float16, got ",
                   type);
   return Dtype::kFloat32;
+}
+
+inline Dtype float_dtype(const char* name, const Tensor& t) {
+  STD_TORCH_CHECK(t.is_contiguous(), name, " must be contiguous");
+  return dtype_of(name, t);
 }
 
 inline Dtype float_or_bool_dtype(const char* name, const Tensor& t) {

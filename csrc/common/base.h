@@ -9,12 +9,15 @@
 #define SLIM_LANE __device__ __forceinline__
 #define SLIM_UNROLL _Pragma("unroll")
 #define SLIM_UNROLL_GPU SLIM_UNROLL  // keeps a whole group in registers
+#define SLIM_ROLLED _Pragma("unroll 1")
 #else
 #define SLIM_INLINE inline __attribute__((always_inline))
 #define SLIM_LANE SLIM_INLINE
 #define SLIM_UNROLL _Pragma("GCC unroll 16")
-#define SLIM_UNROLL_GPU _Pragma("GCC unroll 1")
+#define SLIM_ROLLED _Pragma("GCC unroll 1")
+#define SLIM_UNROLL_GPU SLIM_ROLLED
 #endif
+#define SLIM_INLINED __attribute__((always_inline))  // for a lambda
 
 namespace slimtorch {
 

@@ -1,7 +1,9 @@
 #include "cuda/launch.h"
 
+#include <algorithm>
 #include <type_traits>
 
+#include "binary/cuda_kernels.cuh"
 #include "codec/cuda_kernels.cuh"
 #include "fields/cuda_kernels.cuh"
 #include "fixed/cuda_kernels.cuh"
@@ -110,6 +112,17 @@ void Launcher::spread(const SpreadArgs& args) const {
   with_float(args.dtype, [&](auto t) {
     launch(spread_kernel<decltype(t)>, blocks_for(args.channels, kLanes), kSpreadThreads,
            kSpreadBytes, stream, args);
+  });
+}
+
+void Launcher::pointwise(const StageArgs& args, int64_t pixels) const {
+  // A warp loads its terms once, so it takes several tiles if that leaves enough warps.
+  const int64_t words = words_of(args.out_channels), tiles = ceil_div(pixels, kWarpPixels);
+  const PointwiseGrid grid{pixels, words, int(std::clamp<int64_t>(tiles * words / kBusyWarps, 1, 8))};
+  with_float_or_bool(args.dtype, [&](auto t) {
+    launch(pointwise_kernel<decltype(t)>,
+           blocks_for(ceil_div(tiles, grid.tiles) * words, kPointwiseWarps), kPointwiseThreads, 0,
+           stream, args, grid);
   });
 }
 

@@ -1,6 +1,7 @@
 // The CUDA kernels as host functions. Each enqueues its work on `stream` and returns at once.
 #pragma once
 
+#include "binary/args.h"
 #include "codec/args.h"
 #include "fields/args.h"
 #include "fixed/args.h"
@@ -22,6 +23,7 @@ struct Launcher {
   void encode_fixed(const FixedEncodeArgs& args) const;
   void decode_fixed(const FixedDecodeArgs& args) const;
   void apply_gate(const GateArgs& args) const;
+  void pointwise(const StageArgs& args, int64_t pixels) const;
 };
 
 }  // namespace slimtorch::cuda

@@ -1,6 +1,7 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include "binding/ops.h"
+#include "cuda/binary_ops.h"
 #include "cuda/device.h"
 
 namespace slimtorch::cuda {
@@ -14,6 +15,9 @@ struct CurrentStream : Device {
   torch::stable::accelerator::DeviceGuard guard;
 };
 
-STABLE_TORCH_LIBRARY_IMPL(slimtorch, CUDA, library) { Ops<CurrentStream>::register_in(library); }
+STABLE_TORCH_LIBRARY_IMPL(slimtorch, CUDA, library) {
+  Ops<CurrentStream>::register_in(library);
+  library.impl("binary_pointwise", TORCH_BOX(&binary_pointwise<CurrentStream>));
+}
 
 }  // namespace slimtorch::cuda

@@ -8,6 +8,8 @@ from slimtorch.activations.report import Report
 from slimtorch.activations.trial import CheckResult, check
 from slimtorch.activations.tuning import TuneResult, tune_threshold
 from slimtorch.activations.wrapper import context_of, unwrap, wrap
+from slimtorch.nn.freezing import freeze
+from slimtorch.ops.binary_conv import binary_conv2d
 from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.packing import pack, unpack
 from slimtorch.ops.stats import group_stats
@@ -20,10 +22,12 @@ __all__ = [
     "PackedTensor",
     "Report",
     "TuneResult",
+    "binary_conv2d",
     "check",
     "checkpoint",
     "compress_activations",
     "context_of",
+    "freeze",
     "group_stats",
     "nn",
     "pack",

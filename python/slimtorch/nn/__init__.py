@@ -1,5 +1,6 @@
 """Layers, and their functional forms."""
 
+from slimtorch.nn.binary import BinaryConv2d, BinarySeparableConv2d
 from slimtorch.nn.compressed_tensor import CompressedTensor
 from slimtorch.nn.compression import (
     CompressGradient,
@@ -7,11 +8,18 @@ from slimtorch.nn.compression import (
     compress_gradient,
     compress_output,
 )
+from slimtorch.nn.frozen import FrozenLayer, FrozenSequential
+from slimtorch.nn.separable import SeparableConv2d
 
 __all__ = [
+    "BinaryConv2d",
+    "BinarySeparableConv2d",
     "CompressGradient",
     "CompressOutput",
     "CompressedTensor",
+    "FrozenLayer",
+    "FrozenSequential",
+    "SeparableConv2d",
     "compress_gradient",
     "compress_output",
 ]

@@ -45,6 +45,24 @@ inline unsigned vote(unsigned mask, bool value, const void* site) {
   return votes;
 }
 
+// A warp's matrix product, in which `dot` multiplies one register of each operand.
+template <class Dot>
+void multiply(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], Dot dot) {
+  // A lane can be one product ahead of the others, so two sets of operands take turns.
+  static uint32_t operands[2][kWarp][6];
+  static bool turns[kWarp];
+  auto& lanes = operands[turns[lane()] ^= true];
+  std::memcpy(lanes[lane()], a, sizeof a);
+  std::memcpy(lanes[lane()] + 4, b, sizeof b);
+  exchange(~0u, 0, 0, __func__);
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane() / 4, column = lane() % 4 * 2 + i % 2;
+    for (int part = 0; part < 8; ++part)
+      sums[i] += dot(lanes[4 * row + part % 4][part / 4 * 2 + i / 2],
+                     lanes[4 * column + part % 4][4 + part / 4]);
+  }
+}
+
 }  // namespace emulator
 
 // A site is the kind of operation: the compiler may copy one call into several branches.
@@ -92,6 +110,8 @@ inline void atomicOr(uint32_t* p, uint32_t x) { *p |= x; }
 
 namespace slimtorch::cuda {
 
+inline unsigned launches = 0;
+
 // Shared memory is a heap block of the exact size, full of junk. Every other block runs its threads
 // backwards, and every third launch its blocks.
 template <class... Args>
@@ -99,7 +119,6 @@ void launch(void (*kernel)(Args...), unsigned blocks, int threads, int shared_by
             Args... args) {
   emulator::require(threads % 32 == 0 && threads <= 1024, "bad block size");
   emulator::require(shared_bytes <= 48 << 10, "more shared memory than a block has by default");
-  static unsigned launches = 0;
   ++launches;
   for (unsigned b = 0; b < blocks; ++b) {
     std::vector<char> shared(shared_bytes, '\xa5');
@@ -118,5 +137,22 @@ inline uint32_t multiply_add(uint32_t x, uint32_t scale, uint32_t addend) {
   return x * scale + addend;
 }
 inline bool overlap(uint32_t a, uint32_t b) { return (a & b) != 0; }
+
+constexpr int kBusyWarps = 4;
+
+// Blocks take the two paths in turn.
+inline bool has_bit_mma() { return (emulator::block.index + launches) % 2; }
+
+inline void mma_and_popc(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  emulator::multiply(sums, a, b, [](uint32_t x, uint32_t y) { return __popc(x & y); });
+}
+
+inline void mma_int8(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  emulator::multiply(sums, a, b, [](uint32_t x, uint32_t y) {
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(x >> shift) * int8_t(y >> shift);
+    return sum;
+  });
+}
 
 }  // namespace slimtorch::cuda

@@ -1,0 +1,95 @@
+// From distances to a stage's results on the CPU, a channel to a lane:
+// prelu((fan_in - distance) * scale + shift + shortcut), as floats, as signs or as both.
+#pragma once
+
+#include "binary/cpu_signs.h"
+
+namespace slimtorch::SLIM_TARGET {
+
+// Turns bit planes, `pitch` words apart, into a number for each channel.
+SLIM_LANE void join_planes(const uint32_t* planes, int64_t pitch, int count, int64_t channels,
+                           uint32_t* numbers) {
+  for (int64_t c = 0; c < channels; c += sizeof(Bytes)) {
+    for (int low = 0; low < count; low += 8) {
+      Bytes bytes{};
+      SLIM_UNROLL
+      for (int b = low; b < lesser(low + 8, count); ++b)
+        bytes = add_where(bytes, reinterpret_cast<const uint8_t*>(planes + b * pitch) + c / 8,
+                          1 << (b - low));
+      SLIM_UNROLL
+      for (int i = 0; i < 4 * kLanes; i += kLanes) {
+        const U part = load(reinterpret_cast<const uint8_t*>(&bytes) + i) << low;
+        store(numbers + c + i, low ? part | load(numbers + c + i) : part);
+      }
+    }
+  }
+}
+
+// Writes to `out` a shortcut that changes the shape: the mean over each cell of the stride, or over
+// the channels that are equal modulo the output's, repeated to fill the output's channels.
+template <class T>
+void resample_shortcut(const StageArgs& a, int64_t first, int count) {
+  using Bits = typename T::Bits;
+  const int64_t channels = lesser(a.in_channels, a.out_channels);
+  const int64_t cell = a.y.stride * a.x.stride;
+  for (int64_t pixel = first; pixel < first + count; ++pixel) {
+    const int64_t row = pixel / a.x.out;
+    const int64_t top = row % a.y.out * a.y.stride + a.y.centre();
+    const int64_t left = pixel % a.x.out * a.x.stride + a.x.centre();
+    const int64_t bottom = lesser(top + a.y.stride, a.y.in);
+    const int64_t right = lesser(left + a.x.stride, a.x.in);
+    const Bits* image =
+        static_cast<const Bits*>(a.shortcut) + row / a.y.out * a.y.in * a.x.in * a.in_channels;
+    Bits* out = static_cast<Bits*>(a.out) + pixel * a.out_channels;
+    each_vector(0, channels, [&](int64_t c, auto lanes) SLIM_INLINED {
+      F sum{};
+      for (int64_t y = top > 0 ? top : 0; y < bottom; ++y)
+        for (int64_t x = left > 0 ? left : 0; x < right; ++x)
+          for (int64_t from = c; from < a.in_channels; from += channels) {
+            const Bits* p = image + (y * a.x.in + x) * a.in_channels + from;
+            const int64_t rest = a.in_channels - from;
+            sum += widen(T{}, rest < lanes ? load(p, int(rest)) : load(p, lanes));
+          }
+      store(out + c, narrow(T{}, cell > 1 ? sum / float(cell) : sum * a.share), lanes);
+    });
+    for (int64_t c = channels; c < a.out_channels; c *= 2)
+      std::memcpy(out + c, out, lesser(c, a.out_channels - c) * sizeof(Bits));
+  }
+}
+
+// Finishes pixels [first, first + count), whose distances are rows of `distances`.
+template <class T>
+void finish(const StageArgs& a, const uint32_t* distances, int64_t first, int count) {
+  using Bits = typename T::Bits;
+  const int64_t channels = a.out_channels, words = words_of(channels);
+  const int64_t pitch = cpu::distance_pitch(a);
+  const bool resampled = a.has_shortcut && !a.shortcut_is_identity(), is_inner = a.is_inner;
+  if (resampled) resample_shortcut<T>(a, first, count);
+  clear_tails(a.bits, channels, first, first + count);
+  const auto* shortcut = static_cast<const Bits*>(resampled ? a.out : a.shortcut);
+  auto* const out = static_cast<Bits*>(a.out);
+  uint32_t* const bits = a.bits;
+  const U fan_in = splat(uint32_t(a.fan_in));
+
+  each_vector(0, channels, [&](int64_t c, auto lanes) SLIM_INLINED {
+    const F scale = term(a.scale, c, lanes, 1), shift = term(a.shift, c, lanes, 0);
+    const F slope = term(a.slope, c, lanes, 1), threshold = term(a.threshold, c, lanes, 0);
+    for (int p = 0; p < count; ++p) {
+      const int64_t at = (first + p) * channels + c;
+      F value = to_float(fan_in - load(distances + p * pitch + c)) * scale + shift;
+      if (shortcut) value += widen(T{}, load(shortcut + at, lanes));
+      value = value < 0.0f ? value * slope : value;
+      const U rounded = narrow(T{}, value);
+      if (out) store(out + at, rounded, lanes);
+      if (bits)
+        put_bits(bits + (first + p) * words, c,
+                 below(is_inner ? value : widen(T{}, rounded), threshold), lanes);
+    }
+  });
+}
+
+inline void finish(const StageArgs& a, const uint32_t* distances, int64_t first, int count) {
+  with_float(a.dtype, [&](auto t) { finish<decltype(t)>(a, distances, first, count); });
+}
+
+}  // namespace slimtorch::SLIM_TARGET

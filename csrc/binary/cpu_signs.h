@@ -1,0 +1,133 @@
+// Floats to bits on the CPU, a channel to a lane, and the passes that only move values.
+#pragma once
+
+#include "binary/cpu_args.h"
+#include "simd/bits.h"
+
+namespace slimtorch::SLIM_TARGET {
+
+struct Whole {
+  constexpr operator int() const { return kLanes; }
+};
+
+// Calls body(first, lanes) for each vector in [begin, end). For all but a partial one, `lanes` is
+// known at compile time.
+template <class Body>
+SLIM_LANE void each_vector(int64_t begin, int64_t end, Body body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(begin, Whole{});
+  if (begin < end) body(begin, int(end - begin));
+}
+
+template <class Bits>
+SLIM_LANE U load(const Bits* p, Whole) {
+  return load(p);
+}
+template <class Bits>
+SLIM_LANE U load(const Bits* p, int lanes) {
+  U x{};
+  load_some(x, p, 0, lanes);
+  return x;
+}
+template <class Bits>
+SLIM_LANE void store(Bits* p, U x, Whole) {
+  store(p, x);
+}
+template <class Bits>
+SLIM_LANE void store(Bits* p, U x, int lanes) {
+  store_some(p, x, 0, lanes);
+}
+
+template <class Lanes>
+SLIM_LANE F term(const float* p, int64_t channel, Lanes lanes, float otherwise) {
+  return p ? as_float(load(reinterpret_cast<const uint32_t*>(p + channel), lanes))
+           : splat(otherwise);
+}
+
+// Writes a vector's bits into a pixel's words. Vectors must come in order, after `clear_tails`.
+SLIM_LANE void put_bits(uint32_t* words, uint64_t channel, uint32_t bits, int lanes) {
+  uint8_t* p = reinterpret_cast<uint8_t*>(words) + channel / 8;
+  const uint16_t kept = bits & ((1u << lanes) - 1);
+  if constexpr (kLanes >= 8)
+    std::memcpy(p, &kept, kLanes / 8);
+  else
+    *p = channel % 8 ? *p | kept << 4 : kept;
+}
+
+SLIM_LANE void clear_tails(uint32_t* bits, int64_t channels, int64_t begin, int64_t end) {
+  if (!bits || channels % 32 == 0) return;
+  for (int64_t pixel = begin; pixel < end; ++pixel) bits[(pixel + 1) * words_of(channels) - 1] = 0;
+}
+
+template <class T>
+void pack_signs(const PackSignsArgs& args, int64_t begin, int64_t end) {
+  const PackSignsArgs a = args;
+  const int64_t words = words_of(a.channels);
+  clear_tails(a.signs, a.channels, begin, end);
+  clear_tails(a.window, a.channels, begin, end);
+  for (int64_t pixel = begin; pixel < end; ++pixel) {
+    const auto* x = static_cast<const typename T::Bits*>(a.x) + pixel * a.channels;
+    each_vector(0, a.channels, [&](int64_t c, auto lanes) SLIM_INLINED {
+      const F value = widen(T{}, load(x + c, lanes)), threshold = term(a.threshold, c, lanes, 0);
+      put_bits(a.signs + pixel * words, c, below(value, threshold), lanes);
+      if (!a.window) return;
+      const Mask inside = absolute(value - threshold) <= term(a.width, c, lanes, 1);
+      put_bits(a.window + pixel * words, c, ballot(inside), lanes);
+    });
+  }
+}
+
+// out[j][i] = in[i][j], for a matrix of `rows` by `columns`.
+template <class Bits>
+void transpose_matrix(const Bits* in, int64_t in_pitch, Bits* out, int64_t out_pitch, int64_t rows,
+                      int64_t columns) {
+  // The last vector of a long enough side overlaps the one before it.
+  const auto start = [](int64_t at, int64_t size) { return lesser(at, size - kLanes); };
+  if (rows < kLanes || columns < kLanes) {
+    for (int64_t j = 0; j < columns; ++j)
+      for (int64_t i = 0; i < rows; ++i) out[j * out_pitch + i] = in[i * in_pitch + j];
+    return;
+  }
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      const int64_t i = start(row, rows), j = start(column, columns);
+      U block[kLanes];
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l) block[l] = load(in + (i + l) * in_pitch + j);
+      transpose(block);
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l) store(out + (j + l) * out_pitch + i, block[l]);
+    }
+  }
+}
+
+template <class Bits>
+void transpose_pixels(const cpu::TransposeArgs& a, int64_t begin, int64_t end) {
+  const auto* in = static_cast<const Bits*>(a.in);
+  auto* out = static_cast<Bits*>(a.out);
+  for (int64_t count; begin < end; begin += count) {
+    const int64_t place = begin % a.pixels, planar = (begin - place) * a.channels + place;
+    count = lesser(end - begin, a.pixels - place);
+    if (a.to_planar)
+      transpose_matrix(in + begin * a.channels, a.channels, out + planar, a.pixels, count,
+                       a.channels);
+    else
+      transpose_matrix(in + planar, a.pixels, out + begin * a.channels, a.channels, a.channels,
+                       count);
+  }
+}
+
+inline void repeat_bits(const cpu::RepeatArgs& a, int64_t begin, int64_t end) {
+  const int64_t in_words = words_of(a.in_channels), out_words = words_of(a.out_channels);
+  const uint32_t multiplier = a.out_channels / a.in_channels;
+  clear_tails(a.out, a.out_channels, begin, end);
+  // The sources of an aligned vector lie in one word.
+  each_vector(0, a.out_channels, [&](int64_t c, int lanes) {
+    const U bit = splat(1u) << ((lane_index() + uint32_t(c)) / multiplier & 31u);
+    const uint32_t* in = a.in + c / multiplier / 32;
+    for (int64_t pixel = begin; pixel < end; ++pixel)
+      put_bits(a.out + pixel * out_words, c, ballot(overlap(splat(in[pixel * in_words]), bit)),
+               lanes);
+  });
+}
+
+}  // namespace slimtorch::SLIM_TARGET

@@ -1,0 +1,92 @@
+// The binary ops of the CPU. On a GPU these are Triton kernels and cuda/binary_ops.h.
+#pragma once
+
+#include "cpu/chain.h"
+#include "cpu/device.h"
+
+namespace slimtorch::cpu {
+
+inline std::tuple<Tensor, Tensor> pack_signs(Tensor x, Optional threshold, Optional width,
+                                             bool with_window) {
+  const Dtype dtype = float_dtype("x", x);
+  check_rank("x", x, 4);
+  const int64_t channels = x.size(3), words = words_of(channels);
+  const auto new_bits = [&](int64_t images) {
+    return torch::stable::new_empty(x, {images, x.size(1), x.size(2), words}, ScalarType::Int);
+  };
+  Tensor signs = new_bits(x.size(0)), window = new_bits(with_window ? x.size(0) : 0);
+  const PackSignsArgs args{dtype,
+                           channels,
+                           x.const_data_ptr(),
+                           optional_buffer<float>("threshold", threshold, ScalarType::Float, channels, x),
+                           optional_buffer<float>("width", width, ScalarType::Float, channels, x),
+                           writable<uint32_t>(signs),
+                           with_window ? writable<uint32_t>(window) : nullptr};
+  if (x.numel() > 0)
+    torch::stable::parallel_for(
+        0, x.numel() / channels, ceil_div(4 * Chain::kGrain, channels),
+        [&](int64_t begin, int64_t end) { binary_kernels().pack(args, begin, end); });
+  return {signs, window};
+}
+
+// Whether an (images, channels, height, width) tensor has its channels innermost, with no gaps.
+inline bool is_channels_last(const Tensor& x) {
+  int64_t stride = 1;
+  for (int d : {1, 3, 2, 0}) {
+    if (x.size(d) > 1 && x.stride(d) != stride) return false;
+    stride *= x.size(d);
+  }
+  return true;
+}
+
+inline Tensor new_channels_last(int64_t images, const Stage& s, ScalarType type) {
+  const int64_t sizes[] = {images, s.out_channels, s.y.out, s.x.out};
+  const int64_t strides[] = {s.pixels() * s.out_channels, 1, s.x.out * s.out_channels,
+                             s.out_channels};
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+      4, sizes, strides, torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)),
+      aoti_torch_device_type_cpu(), 0, &handle));
+  return Tensor(handle);
+}
+
+inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, Ints specs, int64_t dtype,
+                           bool planar) {
+  STD_TORCH_CHECK(!specs.empty() && specs.size() % kSpecLength == 0, "specs must have ", kSpecLength,
+                  " entries a stage, got ", specs.size());
+  check_rank("input", x, 4);
+  const ScalarType type = scalar_type_of(dtype);
+  const int64_t channels = spec_at(specs, 0).in_channels;
+  ChainArgs chain{};
+  chain.dtype = Dtype(dtype);
+  chain.is_packed = x.scalar_type() == ScalarType::Int;
+  if (chain.is_packed) {
+    check_bits(x, channels);
+  } else {
+    STD_TORCH_CHECK(x.size(1) == channels, "input must have ", channels, " channels, got ",
+                    x.size(1));
+    chain.input_dtype = dtype_of("input", x);
+    chain.from_planar = !is_channels_last(x);
+    if (chain.from_planar && !x.is_contiguous()) x = torch::stable::contiguous(x);
+  }
+  const int rows = chain.is_packed ? 1 : 2;
+  read_stages(chain, tensors, specs, x.size(rows), x.size(rows + 1), x);
+
+  const Stage& last = chain.stages.back();
+  const int64_t images = chain.images = x.size(0), height = last.y.out, width = last.x.out;
+  Tensor out =
+      last.cuts ? torch::stable::new_empty(x, {images, height, width, words_of(last.out_channels)},
+                                           ScalarType::Int)
+      : planar  ? torch::stable::new_empty(x, {images, last.out_channels, height, width}, type)
+                : new_channels_last(images, last, type);
+  if (images == 0) return out;
+  chain.to_planar = planar && !last.cuts && last.pixels() > 1;
+  chain.input_bytes = x.numel() / images * x.element_size();
+  chain.output_bytes = out.numel() / images * out.element_size();
+  chain.x = x.const_data_ptr(), chain.out = out.mutable_data_ptr();
+  Device(x).prepare(out);
+  Chain(chain).run(x);
+  return out;
+}
+
+}  // namespace slimtorch::cpu

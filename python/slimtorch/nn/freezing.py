@@ -1,0 +1,78 @@
+"""`freeze`: from trainable binary layers to frozen ones."""
+
+import copy
+
+import torch
+from torch import nn
+
+from slimtorch.checks import check_module
+from slimtorch.nn import fusion
+from slimtorch.nn.binary import BinaryConv2d, BinarySeparableConv2d, folded
+from slimtorch.nn.frozen import FrozenLayer, is_hooked
+from slimtorch.ops import stages
+from slimtorch.ops.library import check_float_tensor
+from slimtorch.ops.stages import Stage
+
+
+def _stage(conv: BinaryConv2d, has_shortcut: bool = False, is_inner: bool = False) -> Stage:
+    spec = conv.geometry()[1]._replace(has_shortcut=has_shortcut, is_inner=is_inner)
+    return Stage(spec, None, stages.pack_weight(conv.weight, spec), None)
+
+
+def _frozen_conv(conv: BinaryConv2d) -> FrozenLayer:
+    stage = _stage(conv).with_rows([] if conv.bias is None else [conv.bias])
+    return FrozenLayer({"": stage}, conv.geometry()[0], conv.binary_input, conv.weight.dtype)
+
+
+def _frozen_block(block: BinarySeparableConv2d) -> FrozenLayer:
+    depthwise, pointwise = (
+        _stage(conv, block.shortcut, is_inner=conv is block.depthwise)
+        .with_threshold(None if threshold is None else threshold.running()[0])
+        .with_rows(folded(norm))
+        for threshold, conv, norm in block.halves()
+    )
+    if block.activation is None:
+        rows = depthwise.rows()
+        depthwise = depthwise.with_cuts(lambda sums: stages.finish(sums, rows) < 0)
+    else:
+        pointwise = pointwise.with_rows([*pointwise.rows(), block.activation.weight])
+    parts = {"depthwise_": depthwise, "pointwise_": pointwise}
+    return FrozenLayer(
+        parts, block.depthwise.geometry()[0], block.binary_input, block.pointwise.weight.dtype
+    )
+
+
+def _check(name: str, layer: nn.Module, kind: type[nn.Module]) -> None:
+    if type(layer).forward is not kind.forward or "forward" in vars(layer):
+        raise TypeError(f"cannot freeze {name}: it replaces {kind.__name__}'s forward")
+    if any(map(is_hooked, layer.modules())):
+        raise ValueError(f"cannot freeze {name}: it has forward hooks, which must be removed first")
+    for parameter in layer.parameters():
+        check_float_tensor(f"a parameter of {name}", parameter)
+
+
+def freeze(model: nn.Module) -> nn.Module:
+    """A copy of `model` for inference, in which each binary weight takes one bit.
+
+    It agrees with `model.eval()`. Each binary layer becomes a `FrozenLayer`, and an `nn.Sequential`
+    that has layers to fuse becomes a `FrozenSequential`. `model` is left as it was.
+    """
+    check_module("model", model)
+    replaced: dict[int, nn.Module] = {}
+
+    def visit(name: str, module: nn.Module) -> None:
+        if isinstance(module, BinarySeparableConv2d):
+            _check(name, module, BinarySeparableConv2d)
+            replaced[id(module)] = _frozen_block(module)
+        elif isinstance(module, BinaryConv2d):
+            _check(name, module, BinaryConv2d)
+            replaced[id(module)] = _frozen_conv(module)
+        else:
+            for child_name, child in module.named_children():
+                visit(f"{name}.{child_name}", child)
+
+    with torch.no_grad():
+        visit("model", model)
+        result = copy.deepcopy(model, replaced).eval().requires_grad_(False)
+        fusion.fuse(result)
+    return result

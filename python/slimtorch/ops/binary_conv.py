@@ -1,0 +1,230 @@
+"""`binary_conv2d`, and the straight-through estimator that trains it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from slimtorch.checks import check_choice, check_integer
+from slimtorch.ops import chain, signs, stages
+from slimtorch.ops.library import FLOAT_DTYPES, check_float_tensor, define
+from slimtorch.ops.stages import Pair, Spec, Stage
+
+Sizes = int | Sequence[int]
+
+
+def _forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    threshold: Tensor | None,
+    width: Tensor | None,
+    spec: Sequence[int],
+    gain: float,
+    dtype: int,
+    rounds: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The convolution of sign(x - threshold) and sign(weight), and the bits that backward needs.
+
+    x's gradient passes within `width` of the threshold, and is divided by it. The weight's passes
+    within 1 of 0, times `gain`. Backward computes in `dtype`, a place in FLOAT_DTYPES. The result
+    has that dtype if it `rounds`, or else float32.
+    """
+    bits, window = signs.pack_signs(signs.channels_innermost(x), threshold, width, True)
+    out = _run(
+        bits, weight, bias, None, *stages.read_specs(spec), dtype * rounds, chain.is_planar(x)
+    )
+    return out, bits, window
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    threshold: Tensor | None,
+    spec: Spec,
+    dtype: int,
+    planar: bool,
+) -> Tensor:
+    stage = Stage(spec, None, stages.pack_weight(weight, spec), None).with_threshold(threshold)
+    stage = stage.with_rows([] if bias is None else [bias])
+    run = chain.binary_chain if spec.has_kernel else chain.reference
+    return run(x, stage.tensors(), stage.spec.flat(), dtype, planar)
+
+
+binary_conv = define(
+    "binary_conv(Tensor x, Tensor weight, Tensor? bias, Tensor? threshold, Tensor? width, "
+    "int[] spec, float gain, int dtype, bool rounds) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _forward,
+    _forward,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, weight, _, _, width, spec, ctx.gain, dtype, _ = inputs
+    [ctx.spec], ctx.dtype = stages.read_specs(spec), FLOAT_DTYPES[dtype]
+    ctx.planar = chain.is_planar(x)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(weight, width, *output[1:])
+
+
+@once_differentiable
+def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    weight, width, bits, window = ctx.saved_tensors
+    spec, (for_x, for_weight, for_bias, for_threshold) = ctx.spec, ctx.needs_input_grad[:4]
+    x = signs.unpack_signs(bits, spec.in_channels, ctx.dtype).permute(0, 3, 1, 2)
+    is_even = spec.before == spec.after
+    passed = sign(weight).float()
+    if width is not None:  # cheaper here than on the input's gradient
+        passed = passed.unflatten(0, (spec.groups, -1)) / width.view(spec.groups, 1, -1, 1, 1)
+    with stages.without_autocast(x):
+        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
+            grad.to(ctx.dtype).contiguous(memory_format=torch.channels_last),
+            x if is_even else F.pad(x, spec.padding),
+            passed.reshape(weight.shape).to(ctx.dtype),
+            None,
+            spec.stride,
+            spec.before if is_even else (0, 0),
+            spec.dilation,
+            False,
+            (0, 0),
+            spec.groups,
+            (for_x or for_threshold, for_weight, False),
+        )
+    grad_threshold = None
+    if for_x or for_threshold:
+        grad_x = grad_x if is_even else F.pad(grad_x, [-side for side in spec.padding])
+        grad_x = signs.where_set(window, grad_x.permute(0, 2, 3, 1))
+        grad_threshold = -grad_x.sum((0, 1, 2), dtype=torch.float32) if for_threshold else None
+        grad_x = grad_x.permute(0, 3, 1, 2)
+        grad_x = grad_x.contiguous() if ctx.planar else grad_x
+    return (
+        grad_x if for_x else None,
+        torch.where(weight.abs() <= 1, grad_weight.to(weight.dtype) * ctx.gain, 0)
+        if for_weight
+        else None,
+        grad.sum((0, 2, 3), dtype=torch.float32) if for_bias else None,
+        grad_threshold,
+        *[None] * 5,
+    )
+
+
+torch.library.register_autograd("slimtorch::binary_conv", _backward, setup_context=_save)
+
+
+def sign(x: Tensor) -> Tensor:
+    return 1 - 2 * (x < 0).to(x.dtype)
+
+
+def straight_through(weight: Tensor, gain: float) -> Tensor:
+    """The signs of a weight, with the gradient that `binary_conv` gives it."""
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return sign(weight)
+    passed = torch.where(weight.abs() <= 1, weight, 0) * gain
+    return sign(weight) + (passed - passed.detach())
+
+
+def convolve_signs(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    spec: Spec,
+    dtype: torch.dtype,
+    window: tuple[Tensor, Tensor] | None = None,
+    gain: float = 1.0,
+    rounds: bool = True,
+) -> Tensor:
+    """`binary_conv` on checked arguments. `window` is its threshold and width."""
+    threshold, width = window or (None, None)
+    if torch.onnx.is_in_onnx_export():
+        x = x.float() if threshold is None else x.float() - stages.per_channel(threshold)
+        sums = stages.convolve(sign(x), sign(weight.float()), None, spec)
+        return stages.finish(sums, [] if bias is None else [bias]).to(dtype if rounds else x.dtype)
+    code = FLOAT_DTYPES.index(dtype)
+    if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _run(x, weight, bias, threshold, spec, code * rounds, chain.is_planar(x))
+    return binary_conv(x, weight, bias, threshold, width, spec.flat(), gain, code, rounds)[0]
+
+
+def pair(name: str, value: Sizes, least: int) -> Pair:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(values) not in (1, 2):
+        raise ValueError(f"{name} must be an integer or a pair, got {value!r}")
+    return check_integer(name, values[0], least), check_integer(name, values[-1], least)
+
+
+def spec_of(
+    weight: Sequence[int], stride: Sizes, padding: Sizes | str, dilation: Sizes, groups: int
+) -> Spec:
+    """From a weight's shape and the other arguments of `F.conv2d`."""
+    if len(weight) != 4 or 0 in weight:
+        raise ValueError(f"weight must have 4 dimensions, none empty, got shape {tuple(weight)}")
+    out_channels, in_channels, height, width = (int(size) for size in weight)
+    if out_channels % check_integer("groups", groups, 1):
+        raise ValueError(f"groups must divide weight's {out_channels} filters, got {groups}")
+    stride, dilation = pair("stride", stride, 1), pair("dilation", dilation, 1)
+    if isinstance(padding, str):
+        is_same = check_choice("padding", padding, ("valid", "same"))
+        if is_same and stride != (1, 1):
+            raise ValueError(f"stride must be 1 with padding='same', got {stride}")
+        rows, columns = is_same * dilation[0] * (height - 1), is_same * dilation[1] * (width - 1)
+        before, after = (rows // 2, columns // 2), (rows - rows // 2, columns - columns // 2)
+    else:
+        before = after = pair("padding", padding, 0)
+    spec = Spec(
+        in_channels * groups, out_channels, groups, (height, width), stride, before, after, dilation
+    )
+    if spec.fan_in > stages.MAX_FAN_IN:
+        raise ValueError(f"weight must have at most 2**24 values a filter, got {spec.fan_in}")
+    return spec
+
+
+def batched(x: Tensor) -> Tensor:
+    check_float_tensor("input", x)
+    if x.ndim not in (3, 4):
+        raise ValueError(f"input must have 3 or 4 dimensions, got shape {tuple(x.shape)}")
+    return x if x.ndim == 4 else x[None]
+
+
+def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> None:
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is not None:
+            check_float_tensor(name, operand)
+            if operand.device != x.device:
+                raise RuntimeError(
+                    f"{name} must be on {x.device}, as input is, got {operand.device}"
+                )
+    if bias is not None and bias.shape != (spec.out_channels,):
+        raise ValueError(f"bias must have shape ({spec.out_channels},), got {tuple(bias.shape)}")
+    chain.check_channels(x, spec.in_channels)
+    spec.output_size(x.shape[2:])
+
+
+def output_dtype(x: Tensor) -> torch.dtype:
+    return stages.autocast_dtype(x) or x.dtype
+
+
+def binary_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`F.conv2d` on the signs of `input` and `weight`, exactly. A sign is -1 below 0, or else +1.
+
+    The result has the input's dtype, or autocast's. Gradients pass straight through each sign where
+    its argument lies within [-1, 1]. Backward keeps two bits of each input.
+    """
+    x = batched(input)
+    check_float_tensor("weight", weight)
+    spec = spec_of(weight.shape, stride, padding, dilation, groups)
+    check_operands(x, weight, bias, spec)
+    out = convolve_signs(x, weight, bias, spec, output_dtype(x))
+    return out if input.ndim == 4 else out[0]

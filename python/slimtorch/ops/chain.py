@@ -1,0 +1,126 @@
+"""A chain of binary stages as one op. Values pass between its stages as bits."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from slimtorch.ops import signs, stages
+from slimtorch.ops.library import FLOAT_DTYPES, define, writes_in_place
+from slimtorch.ops.stages import Results, Stage, Wanted, read_specs
+
+Ints = Sequence[int]
+Tensors = Sequence[Tensor]
+
+
+def read_stages(tensors: Tensors, specs: Ints) -> Iterator[Stage]:
+    rest = iter(tensors)
+    for spec in read_specs(specs):
+        threshold = next(rest) if spec.has_threshold else None
+        yield Stage(spec, threshold, next(rest), next(rest) if spec.terms else None)
+
+
+def check_channels(x: Tensor, channels: int) -> None:
+    if x.size(1) != channels:
+        raise RuntimeError(f"input must have {channels} channels, got {x.size(1)}")
+
+
+def is_planar(x: Tensor) -> bool:
+    """Whether a convolution of x is contiguous, and not channels_last."""
+    return x.is_contiguous() or x.stride(1) != 1
+
+
+def _run(
+    pack: Callable[..., tuple[Tensor, Tensor]],
+    run_stage: Callable[[Stage, Tensor, Tensor | None, Wanted], Results],
+) -> Callable[[Tensor, Tensors, Ints, int, bool], Tensor]:
+    def run(x: Tensor, tensors: Tensors, specs: Ints, dtype: int, planar: bool) -> Tensor:
+        """x: (images, channels, height, width) floats, or (images, height, width, words) bits.
+
+        `tensors` and `specs` are those of each stage in turn, and `dtype` a place in FLOAT_DTYPES.
+        Returns floats, contiguous if `planar` and else channels_last, or bits after a last cut.
+        """
+        chain = list(read_stages(tensors, specs))
+        floats: Tensor | None = None
+        bits: Tensor | None = x
+        if x.is_floating_point():
+            check_channels(x, chain[0].spec.in_channels)
+            floats = signs.channels_innermost(x)
+            bits = pack(floats, stages.as_floats(chain[0].threshold), None, False)[0]
+        for stage, following in zip(chain, [*chain[1:], None], strict=True):
+            assert bits is not None
+            spec, has_cuts = stage.spec, stage.spec.has_cuts
+            spec.output_size(bits.shape[1:3])
+            if following is None:
+                wanted = Wanted(FLOAT_DTYPES[dtype], not has_cuts, has_cuts, None)
+            else:
+                wanted = Wanted(
+                    FLOAT_DTYPES[dtype], following.spec.has_shortcut, True, following.threshold
+                )
+            floats, bits = run_stage(stage, bits, floats if spec.has_shortcut else None, wanted)
+        if floats is None:
+            assert bits is not None
+            return bits
+        floats = floats.permute(0, 3, 1, 2)
+        return floats.clone(memory_format=torch.contiguous_format) if planar else floats
+
+    return run
+
+
+def _pointwise_reference(
+    out: Tensor | None,
+    out_bits: Tensor | None,
+    bits: Tensor,
+    floats: Tensor | None,
+    weight: Tensor,
+    terms: Tensor | None,
+    threshold: Tensor | None,
+    spec: Ints,
+    dtype: int,
+) -> None:
+    wanted = Wanted(FLOAT_DTYPES[dtype], out is not None, out_bits is not None, threshold)
+    results = stages.reference(Stage(*read_specs(spec), None, weight, terms), bits, floats, wanted)
+    for target, result in zip((out, out_bits), results, strict=True):
+        if target is not None and result is not None:
+            target.copy_(result)
+
+
+binary_pointwise = define(
+    "binary_pointwise(Tensor(a!)? out, Tensor(b!)? out_bits, Tensor bits, Tensor? floats, "
+    "Tensor weight, Tensor? terms, Tensor? threshold, int[] spec, int dtype) -> ()",
+    _pointwise_reference,
+    writes_in_place,
+)
+
+
+def _gpu_stage(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+    from slimtorch.kernels import depthwise
+
+    spec = stage.spec
+    if spec.is_depthwise and spec.fan_in > depthwise.MAX_TAPS:
+        return stages.reference(stage, bits, floats, wanted)
+    results = stages.new_results(spec, bits, wanted)
+    operands = (bits, floats, stage.weight, stage.terms, wanted.threshold)
+    if spec.is_depthwise:
+        depthwise.run(*results, *operands, spec, wanted.dtype)
+    else:
+        binary_pointwise(*results, *operands, spec.flat(), FLOAT_DTYPES.index(wanted.dtype))
+    return results
+
+
+def _fake(x: Tensor, tensors: Tensors, specs: Ints, dtype: int, planar: bool) -> Tensor:
+    return _run(signs.pack_signs, lambda s, bits, _, w: stages.new_results(s.spec, bits, w))(
+        x, tensors, specs, dtype, planar
+    )
+
+
+reference = _run(signs.pack_signs, stages.reference)
+on_gpu = _run(signs.with_triton, _gpu_stage)
+
+# Every stage must have a kernel. `reference` takes any.
+binary_chain = define(
+    "binary_chain(Tensor x, Tensor[] tensors, int[] specs, int dtype, bool planar) -> Tensor",
+    reference,
+    _fake,
+    on_gpu,
+)

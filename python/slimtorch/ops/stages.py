@@ -1,0 +1,255 @@
+"""A stage is a binary convolution with what follows it. This is its description and reference."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slimtorch.ops import signs
+
+MAX_FAN_IN = 2**24  # so that float32 holds any sum
+CUTS = 4
+Pair = tuple[int, int]
+
+
+class Spec(NamedTuple):
+    """All of a stage but its tensors. Padding lies `before` and `after` the rows and columns."""
+
+    in_channels: int
+    out_channels: int
+    groups: int = 1
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    before: Pair = (0, 0)
+    after: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    has_shortcut: bool = False
+    is_inner: bool = False  # the next stage takes the signs of results that are not yet rounded
+    has_threshold: bool = False
+    terms: int = 0  # how many of shift, scale and slope it has, or CUTS
+
+    def flat(self) -> list[int]:
+        pairs = (*self.kernel, *self.stride, *self.before, *self.after, *self.dilation)
+        return [int(value) for value in (*self[:3], *pairs, *self[8:])]
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups == self.in_channels
+
+    @property
+    def has_cuts(self) -> bool:
+        return self.terms == CUTS
+
+    @property
+    def has_kernel(self) -> bool:
+        is_plain = self.groups == 1 and self.kernel == (1, 1)
+        return self.is_depthwise or (is_plain and self.before == self.after == (0, 0))
+
+    @property
+    def fan_in(self) -> int:
+        return self.in_channels // self.groups * self.kernel[0] * self.kernel[1]
+
+    @property
+    def planes(self) -> int:
+        return self.fan_in.bit_length() + 1
+
+    @property
+    def padding(self) -> tuple[int, int, int, int]:
+        """As `F.pad` takes it."""
+        return self.before[1], self.after[1], self.before[0], self.after[0]
+
+    def centre(self, axis: int) -> int:
+        """Where the middle of the first window lies in the input."""
+        return self.dilation[axis] * (self.kernel[axis] - 1) // 2 - self.before[axis]
+
+    @property
+    def keeps_places(self) -> bool:
+        return self.stride == (1, 1) and self.centre(0) == self.centre(1) == 0
+
+    def output_size(self, size: Sequence[int]) -> Pair:
+        sides = []
+        for axis, side in enumerate(size):
+            padded = side + self.before[axis] + self.after[axis]
+            span = self.dilation[axis] * (self.kernel[axis] - 1) + 1
+            if side == 0 or padded < span:
+                raise RuntimeError(
+                    f"input has a side of {side}, or {padded} with padding, which is too small "
+                    f"for a kernel that spans {span}"
+                )
+            sides.append((padded - span) // self.stride[axis] + 1)
+        return sides[0], sides[1]
+
+
+def read_specs(flat: Sequence[int]) -> Iterator[Spec]:
+    for at in range(0, len(flat), 17):
+        a, b, groups, *pairs, shortcut, inner, threshold, terms = flat[at : at + 17]
+        kernel, stride, before, after, dilation = zip(pairs[::2], pairs[1::2], strict=True)
+        flags = bool(shortcut), bool(inner), bool(threshold)
+        yield Spec(a, b, groups, kernel, stride, before, after, dilation, *flags, terms)
+
+
+class Stage(NamedTuple):
+    """Its tensors are all int32, so that casting a model leaves them alone."""
+
+    spec: Spec
+    threshold: Tensor | None  # (in_channels) floats, below which an input is -1; by default 0
+    weight: Tensor  # from `pack_weight`
+    terms: Tensor | None  # (spec.terms, out_channels) floats, or from `find_cuts`
+
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (self.threshold, self.weight, self.terms) if t is not None]
+
+    def rows(self) -> list[Tensor]:
+        """Its shift, scale and slope, as far as it has them."""
+        return [] if self.terms is None else list(self.terms.view(torch.float32))
+
+    def with_rows(self, rows: Sequence[Tensor]) -> "Stage":
+        terms = torch.stack([row.float() for row in rows]).view(torch.int32) if rows else None
+        return self._replace(spec=self.spec._replace(terms=len(rows)), terms=terms)
+
+    def with_cuts(self, is_negative: Callable[[Tensor], Tensor]) -> "Stage":
+        cuts = find_cuts(self.spec, is_negative, self.weight.device)
+        return self._replace(spec=self.spec._replace(terms=CUTS), terms=cuts)
+
+    def with_threshold(self, threshold: Tensor | None) -> "Stage":
+        spec = self.spec._replace(has_threshold=threshold is not None)
+        stored = None if threshold is None else threshold.view(torch.int32)
+        return self._replace(spec=spec, threshold=stored)
+
+
+def as_floats(stored: Tensor | None) -> Tensor | None:
+    return None if stored is None else stored.view(torch.float32)
+
+
+def pack_weight(weight: Tensor, spec: Spec) -> Tensor:
+    """(taps, words of out_channels) if depthwise, or else (words of fan_in, out_channels)."""
+    rows = weight.detach().reshape(spec.out_channels, spec.fan_in)
+    rows = rows.t() if spec.is_depthwise else rows
+    words: Tensor = signs.pack_signs(rows.contiguous()[None, None], None, None, False)[0][0, 0]
+    return words if spec.is_depthwise else words.t().contiguous()
+
+
+def unpack_weight(words: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
+    if spec.is_depthwise:
+        rows = signs.unpack_signs(words, spec.out_channels, dtype).t()
+    else:
+        rows = signs.unpack_signs(words.t().contiguous(), spec.fan_in, dtype)
+    return rows.contiguous().view(spec.out_channels, -1, *spec.kernel)
+
+
+def find_cuts(spec: Spec, is_negative: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
+    """A monotonic test of each channel's sum, as (fan_in - sum < limit) != flip.
+
+    `is_negative` takes (1, channels, 1, 1) sums. Returns the limits' bit planes, then the flips.
+    """
+
+    def test(distance: Tensor) -> Tensor:
+        return is_negative((spec.fan_in - distance).float().view(1, -1, 1, 1)).flatten()
+
+    limit = torch.zeros(spec.out_channels, dtype=torch.int32, device=device)
+    flip, planes = test(limit + 2 * spec.fan_in), []
+    for bit in reversed(range(spec.planes)):
+        planes.append(test((limit + 2**bit - 1).clamp(max=2 * spec.fan_in)) != flip)
+        limit = limit + planes[-1].int() * 2**bit
+    return signs.to_words(torch.stack([*reversed(planes), flip]))
+
+
+def per_channel(row: Tensor) -> Tensor:
+    return row.view(-1, 1, 1)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    return (
+        torch.get_autocast_dtype(kind)
+        if kind != "meta" and torch.is_autocast_enabled(kind)
+        else None
+    )
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    if autocast_dtype(x) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tensor:
+    is_even = spec.before == spec.after
+    x, padding = (x, spec.before) if is_even else (F.pad(x, spec.padding), (0, 0))
+    return F.conv2d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)
+
+
+def shortcut(x: Tensor, spec: Spec) -> Tensor:
+    """x in the shape of the stage's output, with no parameters.
+
+    A pixel is the mean over a cell of the stride, from its window's middle on; outside x lies 0.
+    Channels repeat to fill a wider output. For a narrower one, those that are equal modulo its
+    width are averaged.
+    """
+    dtype, (height, width) = x.dtype, spec.output_size(x.shape[2:])
+    top, left = spec.centre(0), spec.centre(1)
+    bottom, right = top + height * spec.stride[0], left + width * spec.stride[1]
+    if (top, left, bottom, right) != (0, 0, *x.shape[2:]):
+        x = F.pad(x, (-left, right - x.size(3), -top, bottom - x.size(2)))
+    if spec.stride != (1, 1):
+        x = F.avg_pool2d(x.float(), spec.stride)
+    if spec.in_channels < spec.out_channels:
+        copies, rest = divmod(spec.out_channels, spec.in_channels)
+        x = torch.cat([x] * copies + ([x[:, :rest]] if rest else []), 1)
+    elif spec.in_channels > spec.out_channels:
+        padded = F.pad(x.float(), (0, 0, 0, 0, 0, -spec.in_channels % spec.out_channels))
+        first, *others = padded.split(spec.out_channels, 1)
+        x = sum(others, first) * (1 / (1 + len(others)))
+    return x.to(dtype)
+
+
+def finish(sums: Tensor, rows: Sequence[Tensor], added: Tensor | None = None) -> Tensor:
+    """prelu(sums * scale + shift + added). Kernels round each step as this does."""
+    values = sums * per_channel(rows[1]) if len(rows) > 1 else sums
+    values = values + per_channel(rows[0]) if rows else values
+    values = values if added is None else values + added
+    return F.prelu(values, rows[2]) if len(rows) > 2 else values
+
+
+class Wanted(NamedTuple):
+    """What a stage is to give."""
+
+    dtype: torch.dtype
+    floats: bool
+    bits: bool
+    threshold: Tensor | None  # of those bits, as a stage stores it
+
+
+Results = tuple[Tensor | None, Tensor | None]
+
+
+def reference(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+    """bits, floats: the input, with its channels innermost. Returns the floats and the bits."""
+    spec = stage.spec
+    x = signs.unpack_signs(bits, spec.in_channels, torch.float32).permute(0, 3, 1, 2)
+    with without_autocast(x):
+        # A Winograd or FFT convolution is not exact.
+        sums = convolve(x, unpack_weight(stage.weight, spec, x.dtype), None, spec).round()
+        if spec.has_cuts:
+            assert stage.terms is not None
+            *planes, flip = signs.to_bits(stage.terms, spec.out_channels)
+            limit = sum(plane.int() << bit for bit, plane in enumerate(planes))
+            distance = spec.fan_in - sums.permute(0, 2, 3, 1).int()
+            return None, signs.to_words((distance < limit) != flip)
+        added = None if floats is None else shortcut(floats.permute(0, 3, 1, 2), spec)
+        values = signs.channels_innermost(finish(sums, stage.rows(), added))
+    rounded = values.to(wanted.dtype)
+    compared, threshold = values if spec.is_inner else rounded, as_floats(wanted.threshold)
+    out_bits = signs.pack_signs(compared, threshold, None, False)[0] if wanted.bits else None
+    return rounded if wanted.floats else None, out_bits
+
+
+def new_results(spec: Spec, bits: Tensor, wanted: Wanted) -> Results:
+    shape = (bits.size(0), *spec.output_size(bits.shape[1:3]))
+    return (
+        bits.new_empty(*shape, spec.out_channels, dtype=wanted.dtype) if wanted.floats else None,
+        bits.new_empty(*shape, signs.words_of(spec.out_channels)) if wanted.bits else None,
+    )
