@@ -43,9 +43,16 @@ def test_nothing_spills(compiled):
         ("runs_kernel.*Gate", 6, r"STG\S*\.128"),
         (r"\dpack_mask_kernel", 4, r"LDG\S*\.128"),
         ("unpack_mask_kernel", 4, r"STG\S*\.128"),
+        ("pointwise_kernel.*Lb1E", 4, r"LDG\S*\.128"),
+        ("pointwise_kernel.*Float.*Lb1E", 3, r"STG\S*\.128"),
     ],
 )
 def test_tensors_move_16_bytes_at_a_time(compiled, kernel, count, access):
     variants = {name: code for name, code in compiled[1].items() if re.search(kernel, name)}
     assert len(variants) == count
     assert not [name for name, code in variants.items() if not re.search(access, code)]
+
+
+def test_pointwise_runs_on_the_1_bit_tensor_cores(compiled):
+    variants = [code for name, code in compiled[1].items() if "pointwise_kernel" in name]
+    assert sorted(code.count("BMMA.168256.AND.POPC") for code in variants) == [8] * 5 + [16] * 3

@@ -3,8 +3,24 @@
 import pytest
 import slimtorch
 import torch
-from slimtorch.ops import codec, derivation, fields, fixed, gates, library, spread, stats
+from slimtorch.ops import binary_conv, chain, signs, codec, derivation, fields, fixed, gates, library, spread, stats
 from slimtorch.ops.method import Method
+
+
+def binary_calls(device):
+    x, each = torch.randn(2, 40, 5, 4, device=device), torch.rand(40, device=device)
+    block = slimtorch.nn.BinarySeparableConv2d(40, 40, 3, 1, 1, device=device)
+    first, last = slimtorch.freeze(block).stages()
+    floats, specs = signs.channels_innermost(x), first.spec.flat() + last.spec.flat()
+    bits, _ = signs.pack_signs(floats, None, None, False)
+    operands = (bits, floats, last.weight, last.terms, last.threshold, last.spec.flat(), 0)
+    trained = (t.clone().requires_grad_() for t in (x, block.depthwise.weight.detach(), each, each))
+    return {
+        signs.pack_signs: (floats, each, each, True),
+        chain.binary_chain: (x, first.tensors() + last.tensors(), specs, 0, False),
+        chain.binary_pointwise: (floats.clone(), bits.clone(), *operands),
+        binary_conv.binary_conv: (*trained, each, block.depthwise.geometry()[1].flat(), 3.0, 0, True),
+    }
 
 
 def calls(device):
@@ -17,6 +33,7 @@ def calls(device):
     terms = derivation.Derivation(each, each, each.repeat(2, 1), False, gate, (0.0, 6.0, 0.0))
     rated = (5, 7, torch.tensor(1, device=device), gate, each)
     return {
+        **binary_calls(device),
         codec.encode: (x, *settings),
         codec.decode: (x.clone(), *settings, table, data, None, *terms),
         fixed.encode_fixed: (x, *rated, False),

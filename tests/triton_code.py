@@ -26,6 +26,7 @@ def _compiled(function, types, constants, options):
     signature = {name: types.get(name, "constexpr").removesuffix(":16") for name in names}
     aligned = [name for name, kind in types.items() if kind.endswith(":16")]
     attributes = {(names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    constants = {k: tuple(v) if isinstance(v, list) else v for k, v in constants.items()}
     source = triton.compiler.ASTSource(function, signature, constants, attributes)
     code = triton.compile(source, GPUTarget("cuda", 90, 32), options).asm
     return {"ptx": code["ptx"], "sass": code["sass"]}

@@ -7,7 +7,7 @@
 
 namespace slimtorch::cpu {
 
-constexpr int kTilePixels = 8;  // whose distances are finished together
+constexpr int kTilePixels = 4;  // whose distances are finished together
 constexpr int kSlack = 16;      // words past the end of a scratch row, for the widest vector
 
 // Between (images, channels, pixels) and (images, pixels, channels).

@@ -57,34 +57,52 @@ void resample_shortcut(const StageArgs& a, int64_t first, int count) {
   }
 }
 
-// Finishes pixels [first, first + count), whose distances are rows of `distances`.
+template <class Body>
+SLIM_LANE void each_pixel(Body body) {
+  SLIM_UNROLL
+  for (int p = 0; p < cpu::kTilePixels; ++p) body(p);
+}
+
+// Finishes pixels [first, first + count), whose distances are rows of `distances`. A short tile
+// repeats its last pixel.
 template <class T>
-void finish(const StageArgs& a, const uint32_t* distances, int64_t first, int count) {
+void finish(const StageArgs& args, const uint32_t* distances, int64_t first, int count) {
   using Bits = typename T::Bits;
-  const int64_t channels = a.out_channels, words = words_of(channels);
-  const int64_t pitch = cpu::distance_pitch(a);
-  const bool resampled = a.has_shortcut && !a.shortcut_is_identity(), is_inner = a.is_inner;
-  if (resampled) resample_shortcut<T>(a, first, count);
-  clear_tails(a.bits, channels, first, first + count);
-  const auto* shortcut = static_cast<const Bits*>(resampled ? a.out : a.shortcut);
-  auto* const out = static_cast<Bits*>(a.out);
-  uint32_t* const bits = a.bits;
-  const U fan_in = splat(uint32_t(a.fan_in));
+  const int64_t channels = args.out_channels;
+  const bool resampled = args.has_shortcut && !args.shortcut_is_identity();
+  if (resampled) resample_shortcut<T>(args, first, count);
+  clear_tails(args.bits, channels, first, first + count);
+  const auto* shortcut = static_cast<const Bits*>(resampled ? args.out : args.shortcut);
+  auto* const out = static_cast<Bits*>(args.out);
+  uint32_t* const bits = args.bits;
+  const float *scale = args.scale, *shift = args.shift, *slope = args.slope;
+  const float* threshold = args.threshold;
+  const U fan_in = splat(uint32_t(args.fan_in));
+  const bool is_inner = args.is_inner;
+  int64_t rows[cpu::kTilePixels], places[cpu::kTilePixels], words[cpu::kTilePixels];
+  each_pixel([&](int p) SLIM_INLINED {
+    const int pixel = lesser(p, count - 1);
+    rows[p] = pixel * cpu::distance_pitch(args);
+    places[p] = (first + pixel) * channels, words[p] = (first + pixel) * words_of(channels);
+  });
 
   each_vector(0, channels, [&](int64_t c, auto lanes) SLIM_INLINED {
-    const F scale = term(a.scale, c, lanes, 1), shift = term(a.shift, c, lanes, 0);
-    const F slope = term(a.slope, c, lanes, 1), threshold = term(a.threshold, c, lanes, 0);
-    for (int p = 0; p < count; ++p) {
-      const int64_t at = (first + p) * channels + c;
-      F value = to_float(fan_in - load(distances + p * pitch + c)) * scale + shift;
-      if (shortcut) value += widen(T{}, load(shortcut + at, lanes));
-      value = value < 0.0f ? value * slope : value;
-      const U rounded = narrow(T{}, value);
-      if (out) store(out + at, rounded, lanes);
-      if (bits)
-        put_bits(bits + (first + p) * words, c,
-                 below(is_inner ? value : widen(T{}, rounded), threshold), lanes);
+    const F factor = term(scale, c, lanes, 1), added = term(shift, c, lanes, 0);
+    F v[cpu::kTilePixels];
+    each_pixel([&](int p) SLIM_INLINED {
+      v[p] = to_float(fan_in - load(distances + rows[p] + c)) * factor + added;
+    });
+    if (shortcut)
+      each_pixel([&](int p) SLIM_INLINED { v[p] += widen(T{}, load(shortcut + places[p] + c, lanes)); });
+    if (slope) {
+      const F negative = term(slope, c, lanes, 1);
+      each_pixel([&](int p) SLIM_INLINED { v[p] = v[p] < 0.0f ? v[p] * negative : v[p]; });
     }
+    if (out) each_pixel([&](int p) SLIM_INLINED { store(out + places[p] + c, narrow(T{}, v[p]), lanes); });
+    if (!bits) return;
+    if (!is_inner) each_pixel([&](int p) SLIM_INLINED { v[p] = widen(T{}, narrow(T{}, v[p])); });
+    const F centre = term(threshold, c, lanes, 0);
+    each_pixel([&](int p) SLIM_INLINED { put_bits(bits + words[p], c, below(v[p], centre), lanes); });
   });
 }
 

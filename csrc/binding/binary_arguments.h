@@ -61,7 +61,7 @@ inline Axis axis_of(const Spec& spec, int d, int64_t in) {
 inline Stage stage_of(const Spec& spec, int64_t height, int64_t width, const Tensor& weight,
                       const Tensor* terms, const Tensor& peer) {
   for (int64_t value : {spec.in_channels, spec.out_channels})
-    check_range("a number of channels", value, 1, INT32_MAX);
+    check_range("a number of channels", value, 1, kMaxFanIn);
   check_range("terms", spec.terms, terms ? 1 : 0, terms ? Spec::kCuts : 0);
   Stage s{spec.in_channels, spec.out_channels};
   s.y = axis_of(spec, 0, height), s.x = axis_of(spec, 1, width);

@@ -126,9 +126,10 @@ class Chain {
   // A copy of `rows` rows of words, in which each runs on cyclically.
   const uint32_t* cyclic(const uint32_t* from, int64_t rows, int64_t words) {
     uint32_t* copy = copies_.emplace_back(new uint32_t[rows * (words + kSlack)]).get();
-    for (uint32_t* to = copy; rows--; from += words)
-      for (int64_t left = words + kSlack; left > 0; left -= words)
-        to = std::copy_n(from, std::min(left, words), to);
+    for (uint32_t* to = copy; rows--; from += words, to += words + kSlack) {
+      for (int64_t i = 0, at = 0; i < words + kSlack; ++i, at = at + 1 < words ? at + 1 : 0)
+        to[i] = from[at];
+    }
     return copy;
   }
 

@@ -12,7 +12,8 @@ void binary_pointwise(Optional out, Optional out_bits, Tensor bits, Optional flo
   check_bits(bits, spec_at(spec, 0).in_channels);
   StageArgs a{stage_of(spec_at(spec, 0), bits.size(1), bits.size(2), weight,
                        terms ? &*terms : nullptr, bits)};
-  STD_TORCH_CHECK(!a.is_depthwise, "the stage must be pointwise");
+  STD_TORCH_CHECK(!a.is_depthwise && !a.skips() && !a.is_inner,
+ "the stage must be pointwise, of stride 1, and round its results");
   STD_TORCH_CHECK(a.has_shortcut == bool(floats), "floats go with a shortcut, and only with one");
   STD_TORCH_CHECK(!(a.cuts && out), "a stage with cuts gives only bits");
   const ScalarType type = scalar_type_of(dtype);

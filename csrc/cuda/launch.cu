@@ -50,6 +50,16 @@ void launch_fields(void (*kernel)(Args), int64_t count, int per_thread, void* st
   launch(kernel, blocks_for(count, kFieldThreads * per_thread), kFieldThreads, 0, stream, args);
 }
 
+// A warp unpacks its cuts once, so it takes several tiles if that leaves enough warps.
+template <class T, bool kAligned>
+void launch_pointwise(const StageArgs& args, int64_t pixels, void* stream) {
+  const int64_t words = words_of(args.out_channels);
+  const int64_t tiles = ceil_div(pixels, 8 * kLaneRows<T, kAligned>);
+  const PointwiseGrid grid{pixels, words, int(std::clamp<int64_t>(tiles * words / kBusyWarps, 1, 8))};
+  launch(pointwise_kernel<T, kAligned>, blocks_for(ceil_div(tiles, grid.tiles) * words, kPointwiseWarps),
+         kPointwiseThreads, 0, stream, args, grid);
+}
+
 }  // namespace
 
 void Launcher::encode(const EncodeArgs& args, int64_t* words) const {
@@ -116,13 +126,9 @@ void Launcher::spread(const SpreadArgs& args) const {
 }
 
 void Launcher::pointwise(const StageArgs& args, int64_t pixels) const {
-  // A warp loads its terms once, so it takes several tiles if that leaves enough warps.
-  const int64_t words = words_of(args.out_channels), tiles = ceil_div(pixels, kWarpPixels);
-  const PointwiseGrid grid{pixels, words, int(std::clamp<int64_t>(tiles * words / kBusyWarps, 1, 8))};
   with_float_or_bool(args.dtype, [&](auto t) {
-    launch(pointwise_kernel<decltype(t)>,
-           blocks_for(ceil_div(tiles, grid.tiles) * words, kPointwiseWarps), kPointwiseThreads, 0,
-           stream, args, grid);
+    using T = decltype(t);
+    (is_aligned(args) ? launch_pointwise<T, true> : launch_pointwise<T, false>)(args, pixels, stream);
   });
 }
 

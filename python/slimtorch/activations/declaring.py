@@ -12,6 +12,7 @@ from slimtorch.activations import policy
 from slimtorch.activations.context import innermost
 from slimtorch.activations.needs import NORM, SHAPE, SMOOTH, Approximate, Between, Exact, Need
 from slimtorch.activations.values import has_plain_memory
+from slimtorch.ops.prelu import PRelu
 
 Function = TypeVar("Function", bound=type[torch.autograd.Function])
 
@@ -59,3 +60,4 @@ def tolerates(*roles: str) -> Callable[[Function], Function]:
 
 
 tolerates("channels")(SyncBatchNorm)
+tolerates("positive", "channels")(PRelu)

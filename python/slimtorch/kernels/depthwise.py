@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from slimtorch.ops.stages import Spec
 
 MAX_TAPS = 127  # the taps are unrolled, and a distance fits a byte
-_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 @triton.jit
@@ -215,8 +214,11 @@ def depthwise_kernel(
             tl.store(out + first * CHANNELS + offset, values, exists)
         if out_bits is not None:
             centre = per_channel(threshold, channel, CHANNELS, 0.0)
-            negative = values.to(ROUNDED).to(tl.float32) < centre
-            store_bits(out_bits, negative, first, count, first_word, CHANNELS)
+            if ROUNDED == "torch.bfloat16":
+                values = values.to(tl.bfloat16).to(tl.float32)
+            elif ROUNDED == "torch.float16":
+                values = values.to(tl.float16).to(tl.float32)
+            store_bits(out_bits, values < centre, first, count, first_word, CHANNELS)
 
 
 def run(
@@ -252,6 +254,6 @@ def run(
         IN_CHANNELS=spec.in_channels, CHANNELS=spec.out_channels, KERNEL=spec.kernel,
         STRIDE=spec.stride, BEFORE=spec.before, DILATION=spec.dilation, PLANES=spec.planes,
         IDENTITY=floats is not None and floats.shape[1:] == (*size, spec.out_channels) and spec.keeps_places,
-        ROUNDED=_TYPES[torch.float32 if spec.is_inner else dtype], enable_fp_fusion=False,
+        ROUNDED=str(torch.float32 if spec.is_inner else dtype), enable_fp_fusion=False,
         **tile(words, not spec.has_cuts),
     )  # fmt: skip

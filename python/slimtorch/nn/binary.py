@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from slimtorch.checks import check_choice, check_integer
 from slimtorch.nn.separable import Separable, Size
 from slimtorch.ops import binary_conv, chain, stages
+from slimtorch.ops.prelu import PRelu
 from slimtorch.ops.stages import Spec
 
 Padding = tuple[tuple[int, ...], str] | None  # as `F.pad` takes it, where that is not zeros
@@ -192,7 +193,8 @@ class BinarySeparableConv2d(Separable):
             for threshold, conv, norm in self.halves():
                 x = self._half(x, threshold, conv, norm, dtype)
             if self.activation is not None:
-                x = F.prelu(x, self.activation.weight.float())
+                prelu = PRelu.apply if self.training else F.prelu
+                x = prelu(x, self.activation.weight.float())
         x = x.to(dtype).contiguous() if planar else x.to(dtype)
         return x if input.ndim == 4 else x[0]
 
@@ -207,6 +209,8 @@ class BinarySeparableConv2d(Separable):
         """Computes in float32, so that no sum is rounded before its threshold."""
         spec, weight = conv.geometry()[1], conv.weight
         binary_conv.check_operands(x, weight, None, spec)
+        if norm.training and type(norm) is nn.BatchNorm2d and (len(x), *spec.output_size(x.shape[2:])) == (1, 1, 1):
+            raise ValueError(f"input must give more than 1 value per channel in training, got shape {tuple(x.shape)}")
         # Behind a norm, signs get a smaller gradient than weights of their usual size would.
         gain = spec.fan_in**0.5
         if self.binary_input:

@@ -26,9 +26,11 @@ class Chain:
         self.specs = [value for stage in parts for value in stage.spec.flat()]
         self.casts = parts[0].spec.has_threshold
 
+    def tensors(self) -> list[Tensor | None]:
+        return [buffers[name] for buffers, name in self.places]
+
     def __call__(self, x: Tensor) -> Tensor:
-        tensors = [buffers[name] for buffers, name in self.places]
-        return _call(chain.binary_chain, x, tensors, self.specs, self.casts)
+        return _call(chain.binary_chain, x, self.tensors(), self.specs, self.casts)
 
 
 def _call(
@@ -54,6 +56,7 @@ def _weights_only(
     x = x.to(FLOAT_DTYPES[dtype])
     for stage in chain.read_stages(tensors, specs):
         spec, rows = stage.spec, [row.to(x.dtype) for row in stage.rows()]
+        chain.check_input(x, spec, weight=stage.weight)
         weight = stages.unpack_weight(stage.weight, spec, x.dtype)
         weight = weight.mul_(rows[1].view(-1, 1, 1, 1)) if len(rows) > 1 else weight
         out = stages.convolve(x, weight, rows[0] if rows else None, spec)

@@ -178,8 +178,10 @@ def spec_of(
     spec = Spec(
         in_channels * groups, out_channels, groups, (height, width), stride, before, after, dilation
     )
-    if spec.fan_in > stages.MAX_FAN_IN:
-        raise ValueError(f"weight must have at most 2**24 values a filter, got {spec.fan_in}")
+    if max(spec.fan_in, *spec[:2]) > stages.MAX_FAN_IN:
+        raise ValueError(
+            f"weight must have at most 2**24 channels, and values a filter, got shape {tuple(weight)}"
+        )
     return spec
 
 
@@ -191,17 +193,12 @@ def batched(x: Tensor) -> Tensor:
 
 
 def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> None:
-    for name, operand in (("weight", weight), ("bias", bias)):
-        if operand is not None:
-            check_float_tensor(name, operand)
-            if operand.device != x.device:
-                raise RuntimeError(
-                    f"{name} must be on {x.device}, as input is, got {operand.device}"
-                )
-    if bias is not None and bias.shape != (spec.out_channels,):
-        raise ValueError(f"bias must have shape ({spec.out_channels},), got {tuple(bias.shape)}")
-    chain.check_channels(x, spec.in_channels)
-    spec.output_size(x.shape[2:])
+    check_float_tensor("weight", weight)
+    if bias is not None:
+        check_float_tensor("bias", bias)
+        if bias.shape != (spec.out_channels,):
+            raise ValueError(f"bias must have shape ({spec.out_channels},), got {tuple(bias.shape)}")
+    chain.check_input(x, spec, weight=weight, bias=bias)
 
 
 def output_dtype(x: Tensor) -> torch.dtype:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from slimtorch.ops import signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES, define, writes_in_place
-from slimtorch.ops.stages import Results, Stage, Wanted, read_specs
+from slimtorch.ops.stages import Results, Spec, Stage, Wanted, read_specs
 
 Ints = Sequence[int]
 Tensors = Sequence[Tensor]
@@ -20,9 +20,13 @@ def read_stages(tensors: Tensors, specs: Ints) -> Iterator[Stage]:
         yield Stage(spec, threshold, next(rest), next(rest) if spec.terms else None)
 
 
-def check_channels(x: Tensor, channels: int) -> None:
-    if x.size(1) != channels:
-        raise RuntimeError(f"input must have {channels} channels, got {x.size(1)}")
+def check_input(x: Tensor, spec: Spec, **operands: Tensor | None) -> None:
+    for name, operand in operands.items():
+        if operand is not None and operand.device != x.device:
+            raise RuntimeError(f"{name} must be on {x.device}, as input is, got {operand.device}")
+    if x.size(1) != spec.in_channels:
+        raise RuntimeError(f"input must have {spec.in_channels} channels, got {x.size(1)}")
+    spec.output_size(x.shape[2:])
 
 
 def is_planar(x: Tensor) -> bool:
@@ -44,7 +48,7 @@ def _run(
         floats: Tensor | None = None
         bits: Tensor | None = x
         if x.is_floating_point():
-            check_channels(x, chain[0].spec.in_channels)
+            check_input(x, chain[0].spec, weight=chain[0].weight)
             floats = signs.channels_innermost(x)
             bits = pack(floats, stages.as_floats(chain[0].threshold), None, False)[0]
         for stage, following in zip(chain, [*chain[1:], None], strict=True):
@@ -93,18 +97,20 @@ binary_pointwise = define(
 )
 
 
-def _gpu_stage(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+def gpu_stage(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
     from slimtorch.kernels import depthwise
 
     spec = stage.spec
     if spec.is_depthwise and spec.fan_in > depthwise.MAX_TAPS:
         return stages.reference(stage, bits, floats, wanted)
     results = stages.new_results(spec, bits, wanted)
-    operands = (bits, floats, stage.weight, stage.terms, wanted.threshold)
+    operands = (floats, stage.weight, stage.terms, wanted.threshold)
     if spec.is_depthwise:
-        depthwise.run(*results, *operands, spec, wanted.dtype)
+        depthwise.run(*results, bits, *operands, spec, wanted.dtype)
     else:
-        binary_pointwise(*results, *operands, spec.flat(), FLOAT_DTYPES.index(wanted.dtype))
+        bits = bits[:, :: spec.stride[0], :: spec.stride[1]].contiguous()
+        flat = spec._replace(stride=(1, 1)).flat()
+        binary_pointwise(*results, bits, *operands, flat, FLOAT_DTYPES.index(wanted.dtype))
     return results
 
 
@@ -115,7 +121,7 @@ def _fake(x: Tensor, tensors: Tensors, specs: Ints, dtype: int, planar: bool) ->
 
 
 reference = _run(signs.pack_signs, stages.reference)
-on_gpu = _run(signs.with_triton, _gpu_stage)
+on_gpu = _run(signs.with_triton, gpu_stage)
 
 # Every stage must have a kernel. `reference` takes any.
 binary_chain = define(
