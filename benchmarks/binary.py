@@ -176,7 +176,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 class PlainBlock(nn.Module):
-    """The default block in plain PyTorch, with thresholds that need no statistics."""
+    """The default block with its signs and convolutions in plain PyTorch."""
 
     def __init__(self, block: BinarySeparableConv2d) -> None:
         super().__init__()
@@ -185,7 +185,8 @@ class PlainBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         block: Any = self.block
         for threshold, conv, norm in block.halves():
-            x = norm(plain_conv(conv, x - stages.per_channel(threshold.offset))) + x
+            centre, width = map(stages.per_channel, threshold(x))
+            x = norm(plain_conv(conv, (x - centre) / width)) + x
         return block.activation(x)
 
 
@@ -204,9 +205,9 @@ def training(x: Tensor, args: argparse.Namespace) -> Row:
     block: Any = like(BinarySeparableConv2d(x.size(1), x.size(1), 3, 1, 1), x.float()).train()
     plain, grad = PlainBlock(block), torch.randn_like(x)
 
-    @torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda)
     def forward(layer: Callable[[Tensor], Tensor]) -> Tensor:
-        return layer(x)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
+            return layer(x)
 
     def step(model: nn.Module) -> None:
         x.grad = None

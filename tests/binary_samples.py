@@ -62,7 +62,10 @@ def scramble(model):
 def block(rng, channels, **options):
     """A block for that many channels, and an image size that suits it."""
     kernel, arguments, size = window(rng)
-    options = {"shortcut": rng.random() < 0.6, "depth_multiplier": rng.choice((1, 1, 2, 3))} | options
+    options = {
+        "shortcut": rng.random() < 0.6,
+        "depth_multiplier": rng.choice((1, 1, 2, 3)),
+    } | options
     out = rng.choice((channels, channels, 2 * channels, *CHANNELS))
     return scramble(BinarySeparableConv2d(channels, out, kernel, **arguments, **options)), size
 
@@ -71,7 +74,10 @@ def stage(seed, depthwise, device="cpu"):
     """The arguments of `stages.reference`, with any mix of terms and results."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    channels, dtype = rng.choice(CHANNELS[1:] if depthwise else (*CHANNELS[1:], 520)), rng.choice(FLOAT_DTYPES)
+    channels, dtype = (
+        rng.choice(CHANNELS[1:] if depthwise else (*CHANNELS[1:], 520)),
+        rng.choice(FLOAT_DTYPES),
+    )
     kernel, options, size = window(rng)
     has_cuts = rng.random() < 0.3
     has_shortcut = not has_cuts and rng.random() < 0.6
@@ -84,7 +90,11 @@ def stage(seed, depthwise, device="cpu"):
     spec = spec._replace(has_shortcut=has_shortcut, is_inner=depthwise and rng.random() < 0.5)
     made = stages.Stage(spec, None, stages.pack_weight(torch.randn(shape).to(device), spec), None)
     rows = list(torch.randn(rng.randint(0, 3), shape[0]).to(device))
-    made = made.with_cuts(lambda sums: stages.finish(sums, rows[:2]) < 0) if has_cuts else made.with_rows(rows)
+    made = (
+        made.with_cuts(lambda sums: stages.finish(sums, rows[:2]) < 0)
+        if has_cuts
+        else made.with_rows(rows)
+    )
     x = torch.randn(rng.randint(1, 2), *size, channels).to(device, dtype)
     threshold = rng.choice((None, torch.randn(shape[0]).to(device).view(torch.int32)))
     wants_bits = has_cuts or rng.random() < 0.7
@@ -95,5 +105,11 @@ def stage(seed, depthwise, device="cpu"):
 
 def assert_equal(found, expected, note=""):
     torch.testing.assert_close(
-        found, expected, rtol=0, atol=0, equal_nan=True, check_device=False, msg=lambda text: f"{note} {text}"
+        found,
+        expected,
+        rtol=0,
+        atol=0,
+        equal_nan=True,
+        check_device=False,
+        msg=lambda text: f"{note} {text}",
     )

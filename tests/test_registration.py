@@ -3,7 +3,20 @@
 import pytest
 import slimtorch
 import torch
-from slimtorch.ops import binary_conv, chain, signs, codec, derivation, fields, fixed, gates, library, spread, stats
+from slimtorch.ops import (
+    binary_conv,
+    chain,
+    codec,
+    derivation,
+    fields,
+    fixed,
+    gates,
+    gpu_stages,
+    library,
+    signs,
+    spread,
+    stats,
+)
 from slimtorch.ops.method import Method
 
 
@@ -18,8 +31,15 @@ def binary_calls(device):
     return {
         signs.pack_signs: (floats, each, each, True),
         chain.binary_chain: (x, first.tensors() + last.tensors(), specs, 0, False),
-        chain.binary_pointwise: (floats.clone(), bits.clone(), *operands),
-        binary_conv.binary_conv: (*trained, each, block.depthwise.geometry()[1].flat(), 3.0, 0, True),
+        gpu_stages.binary_pointwise: (floats.clone(), bits.clone(), *operands),
+        binary_conv.binary_conv: (
+            *trained,
+            each,
+            block.depthwise.geometry()[1].flat(),
+            3.0,
+            0,
+            True,
+        ),
     }
 
 

@@ -8,8 +8,8 @@
 
 namespace slimtorch {
 
-constexpr int kFanInBits = 25;
-constexpr int64_t kMaxFanIn = int64_t{1} << (kFanInBits - 1);  // so that a float holds any sum
+constexpr int kMaxPlanes = 24;
+constexpr int64_t kMaxFanIn = int64_t{1} << (kMaxPlanes - 2);  // and the most channels
 
 SLIM_INLINE constexpr int64_t words_of(int64_t channels) { return (channels + 31) >> 5; }
 SLIM_INLINE constexpr int64_t bytes_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }

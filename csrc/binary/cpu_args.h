@@ -37,7 +37,8 @@ SLIM_INLINE int64_t distance_pitch(const Stage& s) {
 
 // A tile's distances, and for a depthwise stage a row's bit planes.
 SLIM_INLINE int64_t scratch_words(const Stage& s) {
-  return kTilePixels * distance_pitch(s) + (s.is_depthwise ? s.planes * (row_words(s) + kSlack) : 0);
+  return kTilePixels * distance_pitch(s) +
+         (s.is_depthwise ? s.planes * (row_words(s) + kSlack) : 0);
 }
 
 // Here each row of `cuts`, and of a depthwise `weight`, runs on cyclically for kSlack words.

@@ -112,7 +112,7 @@ void depthwise_rows(const StageArgs& args, uint32_t* scratch, int64_t begin, int
 inline void depthwise(const StageArgs& a, uint32_t* scratch, int64_t begin, int64_t end) {
   const auto rows = a.y.kernel == 3 && a.x.kernel == 3 ? depthwise_rows<5, 3>
                     : a.planes <= 7                    ? depthwise_rows<7, 0>
-                                                       : depthwise_rows<kFanInBits + 1, 0>;
+                                                       : depthwise_rows<kMaxPlanes, 0>;
   rows(a, scratch, begin, end);
 }
 

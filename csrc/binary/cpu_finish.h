@@ -93,16 +93,19 @@ void finish(const StageArgs& args, const uint32_t* distances, int64_t first, int
       v[p] = to_float(fan_in - load(distances + rows[p] + c)) * factor + added;
     });
     if (shortcut)
-      each_pixel([&](int p) SLIM_INLINED { v[p] += widen(T{}, load(shortcut + places[p] + c, lanes)); });
+      each_pixel([&](int p)
+                     SLIM_INLINED { v[p] += widen(T{}, load(shortcut + places[p] + c, lanes)); });
     if (slope) {
       const F negative = term(slope, c, lanes, 1);
       each_pixel([&](int p) SLIM_INLINED { v[p] = v[p] < 0.0f ? v[p] * negative : v[p]; });
     }
-    if (out) each_pixel([&](int p) SLIM_INLINED { store(out + places[p] + c, narrow(T{}, v[p]), lanes); });
+    if (out)
+      each_pixel([&](int p) SLIM_INLINED { store(out + places[p] + c, narrow(T{}, v[p]), lanes); });
     if (!bits) return;
     if (!is_inner) each_pixel([&](int p) SLIM_INLINED { v[p] = widen(T{}, narrow(T{}, v[p])); });
     const F centre = term(threshold, c, lanes, 0);
-    each_pixel([&](int p) SLIM_INLINED { put_bits(bits + words[p], c, below(v[p], centre), lanes); });
+    each_pixel([&](int p)
+                   SLIM_INLINED { put_bits(bits + words[p], c, below(v[p], centre), lanes); });
   });
 }
 

@@ -1,9 +1,11 @@
-// Pointwise binary convolution on tensor cores, with the stage's terms or cuts applied in registers.
+// Pointwise binary convolution on tensor cores, with the stage's terms or cuts applied in
+// registers.
 //
 // A warp owns one word of output channels and walks over tiles of 16 or 32 pixels, 256 input
-// channels a step. Operands go straight from the L1 cache to their fragments: the order of the inputs
-// is free, so a lane loads neighbouring words. The columns are dealt so that a lane loads the weights
-// of four neighbouring channels, and ends with eight: 16 bytes of a 16-bit row, or one byte of bits.
+// channels a step. Operands go straight from the L1 cache to their fragments: the order of the
+// inputs is free, so a lane loads neighbouring words. The columns are dealt so that a lane loads
+// the weights of four neighbouring channels, and ends with eight: 16 bytes of a 16-bit row, or one
+// byte of bits.
 #pragma once
 
 #include "simd/warp.cuh"
@@ -34,8 +36,8 @@ inline bool is_aligned(const StageArgs& a) {
          (!a.shortcut || a.in_channels % kLaneChannels == 0);
 }
 
-// kCount neighbouring values of a row, from place `at` of its `length`. They stay packed in words, so
-// that a load is not waited for before its first use.
+// kCount neighbouring values of a row, from place `at` of its `length`. They stay packed in words,
+// so that a load is not waited for before its first use.
 template <class Bits, int kCount, bool kAligned>
 struct Values {
   static constexpr int kPerWord = 4 / sizeof(Bits), kWords = kCount / kPerWord;
@@ -101,7 +103,9 @@ struct Distances {
       SLIM_ROLLED
       for (int j = 0; j < 8; ++j) {
         // Bit j of each byte, as that byte's +1 or -1.
-        const auto bytes = [j](uint32_t bits) { return (bits >> j & 0x01010101u) * 254 + 0x01010101u; };
+        const auto bytes = [j](uint32_t bits) {
+          return (bits >> j & 0x01010101u) * 254 + 0x01010101u;
+        };
         multiply<mma_int8>(bytes, bytes);
       }
     }
@@ -180,7 +184,8 @@ struct Finisher {
       out.set(i, rounded);
       if (widen(T{}, rounded) < threshold[i]) bits |= 1 << i;
     }
-    if (a.out) out.store(static_cast<Bits*>(a.out) + first * channels + place * channels, channel, channels);
+    if (a.out)
+      out.store(static_cast<Bits*>(a.out) + first * channels + place * channels, channel, channels);
     return bits;
   }
 
@@ -258,7 +263,8 @@ __global__ void __launch_bounds__(kPointwiseThreads, 2)
         distances.x[row].load(in + lesser(group + 8 * row, last) * in_words, k, in_words);
       SLIM_UNROLL
       for (int i = 0; i < 2; ++i)
-        distances.w[i].load(weight + i * channels, 32 * word + 4 * group, k + i < in_words ? channels : 0);
+        distances.w[i].load(weight + i * channels, 32 * word + 4 * group,
+                            k + i < in_words ? channels : 0);
       weight += kStepWords * channels;
       distances.step();
     }

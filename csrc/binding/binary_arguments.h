@@ -54,7 +54,11 @@ inline Axis axis_of(const Spec& spec, int d, int64_t in) {
   const int64_t span = spec.dilation[d] * (spec.kernel[d] - 1) + 1;
   STD_TORCH_CHECK(in > 0 && padded >= span, "input has a side of ", in, ", or ", padded,
                   " with padding, which is too small for a kernel that spans ", span);
-  return {spec.kernel[d], spec.stride[d], spec.before[d], spec.dilation[d], in,
+  return {spec.kernel[d],
+          spec.stride[d],
+          spec.before[d],
+          spec.dilation[d],
+          in,
           (padded - span) / spec.stride[d] + 1};
 }
 
@@ -69,9 +73,9 @@ inline Stage stage_of(const Spec& spec, int64_t height, int64_t width, const Ten
   s.has_shortcut = spec.has_shortcut, s.is_inner = spec.is_inner;
   const int64_t taps = s.y.kernel * s.x.kernel, channels = s.out_channels;
   const bool is_padded = spec.before[0] || spec.before[1] || spec.after[0] || spec.after[1];
-  STD_TORCH_CHECK(s.is_depthwise ? channels % s.in_channels == 0
-                                 : spec.groups == 1 && taps == 1 && !is_padded,
-                  "a stage must be depthwise or pointwise");
+  STD_TORCH_CHECK(
+      s.is_depthwise ? channels % s.in_channels == 0 : spec.groups == 1 && taps == 1 && !is_padded,
+      "a stage must be depthwise or pointwise");
   STD_TORCH_CHECK(!s.has_shortcut || (spec.terms != Spec::kCuts && (s.is_depthwise || !s.skips())),
                   "a stage with cuts, or a pointwise one with a stride, takes no shortcut");
   s.fan_in = s.is_depthwise ? taps : s.in_channels;
@@ -113,10 +117,10 @@ inline void read_stages(ChainArgs& chain, const std::vector<Tensor>& tensors, co
         spec.has_threshold ? stored<float>("threshold", next(), spec.in_channels, peer) : nullptr;
     STD_TORCH_CHECK(!before || before->out_channels == spec.in_channels, "a stage that takes ",
                     spec.in_channels, " channels got ", before->out_channels);
-    STD_TORCH_CHECK(!spec.has_shortcut || (before ? !before->cuts
-                                                  : !chain.is_packed &&
-                                                        chain.input_dtype == chain.dtype),
-                    "a shortcut needs floats of the output's dtype");
+    STD_TORCH_CHECK(
+        !spec.has_shortcut ||
+            (before ? !before->cuts : !chain.is_packed && chain.input_dtype == chain.dtype),
+        "a shortcut needs floats of the output's dtype");
     const Tensor& weight = next();
     const Stage& s = chain.stages.emplace_back(
         stage_of(spec, height, width, weight, spec.terms ? &next() : nullptr, peer));

@@ -10,5 +10,6 @@
 #include "binary/cpu_kernels.h"
 #pragma GCC pop_options
 
-constexpr slimtorch::cpu::BinaryKernels slimtorch::cpu::avx512_binary = slimtorch::vpopcnt::binary_kernels;
+constexpr slimtorch::cpu::BinaryKernels slimtorch::cpu::avx512_binary =
+    slimtorch::vpopcnt::binary_kernels;
 #endif

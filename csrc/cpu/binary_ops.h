@@ -15,13 +15,14 @@ inline std::tuple<Tensor, Tensor> pack_signs(Tensor x, Optional threshold, Optio
     return torch::stable::new_empty(x, {images, x.size(1), x.size(2), words}, ScalarType::Int);
   };
   Tensor signs = new_bits(x.size(0)), window = new_bits(with_window ? x.size(0) : 0);
-  const PackSignsArgs args{dtype,
-                           channels,
-                           x.const_data_ptr(),
-                           optional_buffer<float>("threshold", threshold, ScalarType::Float, channels, x),
-                           optional_buffer<float>("width", width, ScalarType::Float, channels, x),
-                           writable<uint32_t>(signs),
-                           with_window ? writable<uint32_t>(window) : nullptr};
+  const PackSignsArgs args{
+      dtype,
+      channels,
+      x.const_data_ptr(),
+      optional_buffer<float>("threshold", threshold, ScalarType::Float, channels, x),
+      optional_buffer<float>("width", width, ScalarType::Float, channels, x),
+      writable<uint32_t>(signs),
+      with_window ? writable<uint32_t>(window) : nullptr};
   if (x.numel() > 0)
     torch::stable::parallel_for(
         0, x.numel() / channels, ceil_div(4 * Chain::kGrain, channels),
@@ -52,8 +53,8 @@ inline Tensor new_channels_last(int64_t images, const Stage& s, ScalarType type)
 
 inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, Ints specs, int64_t dtype,
                            bool planar) {
-  STD_TORCH_CHECK(!specs.empty() && specs.size() % kSpecLength == 0, "specs must have ", kSpecLength,
-                  " entries a stage, got ", specs.size());
+  STD_TORCH_CHECK(!specs.empty() && specs.size() % kSpecLength == 0, "specs must have ",
+                  kSpecLength, " entries a stage, got ", specs.size());
   check_rank("input", x, 4);
   const ScalarType type = scalar_type_of(dtype);
   const int64_t channels = spec_at(specs, 0).in_channels;

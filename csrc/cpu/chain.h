@@ -141,7 +141,8 @@ class Chain {
     const auto floats = [&](Place place) { return slots[place.slot]; };
     const auto bits = [&](Place place) { return reinterpret_cast<uint32_t*>(slots[place.slot]); };
     const auto bind = [&](const Step& s) {
-      return StageArgs{s.stage, a_.dtype, bits(s.in), floats(s.shortcut), floats(s.out), bits(s.bits)};
+      return StageArgs{s.stage,       a_.dtype,    bits(s.in), floats(s.shortcut),
+                       floats(s.out), bits(s.bits)};
     };
     // Calls body(scratch, begin, end) on bands of `count` units of `pixels` pixels each.
     const auto pass = [&](int64_t count, int64_t pixels, int64_t channels, auto body) {
@@ -160,8 +161,8 @@ class Chain {
       const Stage& s = a_.stages.front();
       const TransposeArgs moved{a_.input_dtype, s.in_channels, s.y.in * s.x.in,
                                 false,          slots[kInput], floats(entry_floats_)};
-      const PackSignsArgs packed{a_.input_dtype, s.in_channels, floats(entry_floats_), a_.threshold,
-                                 nullptr,        bits(entry_bits_)};
+      const PackSignsArgs packed{a_.input_dtype, s.in_channels, floats(entry_floats_),
+                                 a_.threshold,   nullptr,       bits(entry_bits_)};
       pass(images * moved.pixels, 1, s.in_channels, [&](uint32_t*, int64_t begin, int64_t end) {
         if (a_.from_planar) kernels_.transpose(moved, begin, end);
         kernels_.pack(packed, begin, end);
@@ -190,8 +191,8 @@ class Chain {
     }
     if (a_.to_planar) {
       const Stage& s = a_.stages.back();
-      const TransposeArgs moved{a_.dtype, s.out_channels,            s.pixels(),
-                                true,     floats(steps_.back().out), slots[kOutput]};
+      const TransposeArgs moved{
+          a_.dtype, s.out_channels, s.pixels(), true, floats(steps_.back().out), slots[kOutput]};
       pass(images * moved.pixels, 1, s.out_channels,
            [&](uint32_t*, int64_t begin, int64_t end) { kernels_.transpose(moved, begin, end); });
     }

@@ -13,18 +13,19 @@ void binary_pointwise(Optional out, Optional out_bits, Tensor bits, Optional flo
   StageArgs a{stage_of(spec_at(spec, 0), bits.size(1), bits.size(2), weight,
                        terms ? &*terms : nullptr, bits)};
   STD_TORCH_CHECK(!a.is_depthwise && !a.skips() && !a.is_inner,
- "the stage must be pointwise, of stride 1, and round its results");
+                  "the stage must be pointwise, of stride 1, and round its results");
   STD_TORCH_CHECK(a.has_shortcut == bool(floats), "floats go with a shortcut, and only with one");
   STD_TORCH_CHECK(!(a.cuts && out), "a stage with cuts gives only bits");
   const ScalarType type = scalar_type_of(dtype);
   const int64_t pixels = bits.size(0) * a.pixels();
   a.dtype = a.cuts ? Dtype::kBool : Dtype(dtype);
   a.in = readable<uint32_t>(bits);
-  a.threshold = optional_buffer<float>("threshold", threshold, ScalarType::Int, a.out_channels, bits);
+  a.threshold =
+      optional_buffer<float>("threshold", threshold, ScalarType::Int, a.out_channels, bits);
   a.shortcut = optional_buffer<void>("floats", floats, type, pixels * a.in_channels, bits);
   a.out = const_cast<void*>(optional_buffer<void>("out", out, type, pixels * a.out_channels, bits));
-  a.bits = const_cast<uint32_t*>(optional_buffer<uint32_t>("out_bits", out_bits, ScalarType::Int,
-                                                           pixels * words_of(a.out_channels), bits));
+  a.bits = const_cast<uint32_t*>(optional_buffer<uint32_t>(
+      "out_bits", out_bits, ScalarType::Int, pixels * words_of(a.out_channels), bits));
   Device(bits).pointwise(a, pixels);
 }
 

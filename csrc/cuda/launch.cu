@@ -55,9 +55,11 @@ template <class T, bool kAligned>
 void launch_pointwise(const StageArgs& args, int64_t pixels, void* stream) {
   const int64_t words = words_of(args.out_channels);
   const int64_t tiles = ceil_div(pixels, 8 * kLaneRows<T, kAligned>);
-  const PointwiseGrid grid{pixels, words, int(std::clamp<int64_t>(tiles * words / kBusyWarps, 1, 8))};
-  launch(pointwise_kernel<T, kAligned>, blocks_for(ceil_div(tiles, grid.tiles) * words, kPointwiseWarps),
-         kPointwiseThreads, 0, stream, args, grid);
+  const PointwiseGrid grid{pixels, words,
+                           int(std::clamp<int64_t>(tiles * words / kBusyWarps, 1, 8))};
+  launch(pointwise_kernel<T, kAligned>,
+         blocks_for(ceil_div(tiles, grid.tiles) * words, kPointwiseWarps), kPointwiseThreads, 0,
+         stream, args, grid);
 }
 
 }  // namespace
@@ -128,7 +130,8 @@ void Launcher::spread(const SpreadArgs& args) const {
 void Launcher::pointwise(const StageArgs& args, int64_t pixels) const {
   with_float_or_bool(args.dtype, [&](auto t) {
     using T = decltype(t);
-    (is_aligned(args) ? launch_pointwise<T, true> : launch_pointwise<T, false>)(args, pixels, stream);
+    (is_aligned(args) ? launch_pointwise<T, true> : launch_pointwise<T, false>)(args, pixels,
+                                                                                stream);
   });
 }
 

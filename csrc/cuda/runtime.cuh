@@ -65,12 +65,13 @@ __device__ __forceinline__ constexpr bool has_bit_mma() {
 #endif
 }
 
-// A warp's (16 x k) by (k x 8) product. Lane 4g + t holds parts t and t + 4 of eight parts of k: for
-// rows g and g + 8 in `a`, and for column g in `b`. It adds to columns 2t and 2t + 1 of those rows.
-#define SLIM_MMA(instruction)                                                          \
-  asm volatile(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"    \
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                     \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+// A warp's (16 x k) by (k x 8) product. Lane 4g + t holds parts t and t + 4 of eight parts of k:
+// for rows g and g + 8 in `a`, and for column g in `b`. It adds to columns 2t and 2t + 1 of those
+// rows.
+#define SLIM_MMA(instruction)                                                       \
+  asm volatile(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 __device__ __forceinline__ void mma_and_popc(int (&sums)[4], const uint32_t (&a)[4],
                                              const uint32_t (&b)[2]) {
@@ -87,8 +88,8 @@ __device__ __forceinline__ void mma_int8(int (&sums)[4], const uint32_t (&a)[4],
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
-        : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
-        : "r"(a[i]), "r"(b[i / 2]));
+                 : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+                 : "r"(a[i]), "r"(b[i / 2]));
 #endif
 }
 

@@ -9,9 +9,9 @@ import slimtorch
 import torch
 from binary_samples import assert_equal
 from conftest import GPU
-from slimtorch.kernels.signs import tile
+from slimtorch.kernels.tiles import tile
 from slimtorch.nn import BinarySeparableConv2d
-from slimtorch.ops import chain, signs, stages
+from slimtorch.ops import chain, gpu_stages, signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES
 from triton_code import compile_for_sm90
 
@@ -35,9 +35,12 @@ def test_packing(device, dtype, channels):
 def test_depthwise_stages_match_the_reference(device, seed):
     stage, bits, floats, wanted = samples.stage(seed, True, device)
     if device == "cpu" and wanted.dtype == torch.bfloat16:  # which the interpreter rounds wrongly
-        floats, wanted = None if floats is None else floats.half(), wanted._replace(dtype=torch.half)
+        floats, wanted = (
+            None if floats is None else floats.half(),
+            wanted._replace(dtype=torch.half),
+        )
     arguments = stage, bits, floats, wanted
-    assert_equal(chain.gpu_stage(*arguments), stages.reference(*arguments))
+    assert_equal(gpu_stages.run(*arguments), stages.reference(*arguments))
 
 
 @pytest.mark.parametrize("kernel", [(11, 11), (12, 12)])
@@ -74,11 +77,13 @@ def variant(pointers, absent, sizes, has_floats=True, **constants):
 
 def depthwise(*given, stride=1):
     names = ("cuts", "shift", "scale", "slope", "threshold", "floats", "out", "out_bits")
-    pointers = {n: "fp16" if n in ("floats", "out") else "i32" for n in ("bits", "weight", *given)}
+    kinds = {"floats": "fp16", "out": "fp16", "shift": "fp32", "scale": "fp32"}
+    pointers = {n: kinds.get(n, "i32") for n in ("bits", "weight", *given)}
     return variant(
         pointers, set(names) - set(given), ("pixels", "height", "width", "out_height", "out_width"),
         "cuts" not in given, IN_CHANNELS=256, KERNEL=(3, 3), STRIDE=(stride, stride), BEFORE=(1, 1),
-        DILATION=(1, 1), PLANES=5, IDENTITY="floats" in given and stride == 1, ROUNDED="torch.float32",
+        DILATION=(1, 1), PLANES=5, IDENTITY="floats" in given and stride == 1,
+        ROUNDED="torch.float32",
     )  # fmt: skip
 
 

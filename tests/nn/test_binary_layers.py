@@ -48,7 +48,9 @@ def saved_bytes(run):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_any_shape_and_its_gradients(device, shape, options, layout):
     x = torch.randn(2, 6, 9, 8, device=device).contiguous(memory_format=layout)
-    operands = [t.to(device).requires_grad_() for t in (x, torch.randn(shape), torch.randn(shape[0]))]
+    operands = [
+        t.to(device).requires_grad_() for t in (x, torch.randn(shape), torch.randn(shape[0]))
+    ]
     found = slimtorch.binary_conv2d(*operands, **options)
     assert_equal(found, exact(*operands, **options))
     assert found.is_contiguous(memory_format=layout)
@@ -117,12 +119,16 @@ def test_an_empty_batch(device, kind):
     [
         ({"input": [1.0]}, TypeError, "input must be a tensor, got list"),
         ({"input": torch.ones(4, 5)}, ValueError, r"3 or 4 dimensions, got shape \(4, 5\)"),
-        ({"input": torch.ones(1, 4, 5, 5).double()}, TypeError, "input must be .* got torch.float64"),
+        (
+            {"input": torch.ones(1, 4, 5, 5).double()},
+            TypeError,
+            "input must be .* got torch.float64",
+        ),
         ({"input": torch.ones(1, 3, 5, 5)}, RuntimeError, "input must have 4 channels, got 3"),
         ({"input": torch.ones(1, 4, 2, 5)}, RuntimeError, "side of 2, .* spans 3"),
         ({"weight": torch.ones(4, 4, 3)}, ValueError, r"weight must have 4 .* \(4, 4, 3\)"),
         ({"weight": torch.ones(4, 4, 3, 3, device="meta")}, RuntimeError, "weight .* got meta"),
-        ({"weight": torch.ones(1).expand(1, 4, 2**12, 2**12)}, ValueError, r"at most 2\*\*24"),
+        ({"weight": torch.ones(1).expand(1, 4, 2**12, 2**12)}, ValueError, r"at most 2\*\*22"),
         ({"bias": torch.ones(3)}, ValueError, r"bias must have shape \(4,\), got \(3,\)"),
         ({"stride": 0}, ValueError, "stride must be 1 or more, got 0"),
         ({"stride": (1, 1, 1)}, ValueError, "stride must be an integer or a pair"),
@@ -242,7 +248,9 @@ def test_signs_behind_a_relu_carry_information(scale, steps):
 def test_blocks_learn(device, options, precision):
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
     blocks = (BinarySeparableConv2d(c, 32, 3, 1, 1, **options) for c in (16, 32))
-    model = nn.Sequential(nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(device, dtype)
+    model = nn.Sequential(nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(
+        device, dtype
+    )
     y = torch.arange(32, device=device) % 4
     x = (torch.randn(32, 16, 4, 4) + torch.randn(4, 16, 1, 1)[y.cpu()]).to(device, dtype)
     optimizer = torch.optim.Adam(model.parameters(), 0.03)

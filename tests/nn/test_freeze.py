@@ -98,7 +98,9 @@ def test_ones_on_ones_with_a_norm_and_in_a_chain(backend):
 @pytest.mark.parametrize("gamma", [-1, 0, 1e-12, 0.3])
 @pytest.mark.parametrize("groups", [1, 19])
 def test_sums_on_the_threshold(backend, gamma, groups):
-    conv = BinaryConv2d(19, 19, 3 if groups > 1 else 1, padding=groups // 19, groups=groups, bias=False)
+    conv = BinaryConv2d(
+        19, 19, 3 if groups > 1 else 1, padding=groups // 19, groups=groups, bias=False
+    )
     block = BinarySeparableConv2d(19, 19, 3, padding=1, shortcut=groups > 1)
     norm = nn.BatchNorm2d(19)
     for each in (norm, block.depthwise_norm):
@@ -165,7 +167,9 @@ def test_weights_take_one_bit():
     assert nbytes(slimtorch.freeze(BinaryConv2d(64, 64, 3, groups=64, bias=False))) == 64 * 9 // 8
     assert nbytes(slimtorch.freeze(BinaryConv2d(32, 7, 3, bias=False))) == 32 * 7 * 9 // 8
     bits = 256 * 9 + 256 * 512
-    assert nbytes(slimtorch.freeze(BinarySeparableConv2d(256, 512, 3))) == bits // 8 + 4 * (4 * 256 + 3 * 512)
+    assert nbytes(slimtorch.freeze(BinarySeparableConv2d(256, 512, 3))) == bits // 8 + 4 * (
+        4 * 256 + 3 * 512
+    )
 
 
 def test_the_model_is_left_as_it_was():
@@ -259,7 +263,7 @@ def test_what_cannot_be_frozen():
         def forward(self, x):
             return 2 * super().forward(x)
 
-    with pytest.raises(TypeError, match="model must be an nn.Module, got str"):
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module, got str"):
         slimtorch.freeze("model")
     with pytest.raises(TypeError, match=r"model\.0: it replaces BinaryConv2d's forward"):
         slimtorch.freeze(nn.Sequential(Doubled(4, 4, 1)))

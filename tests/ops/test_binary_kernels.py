@@ -8,7 +8,7 @@ import slimtorch
 import torch
 from binary_samples import assert_equal, exact
 from slimtorch.nn import BinarySeparableConv2d
-from slimtorch.ops import chain, signs, stages
+from slimtorch.ops import chain, gpu_stages, signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES
 
 
@@ -86,7 +86,9 @@ def test_random_chains_match_the_reference(backend):
             blocks.append(
                 BinarySeparableConv2d(before, after, 3, stride, 1, shortcut=rng.random() < 0.6)
             )
-        frozen = slimtorch.freeze(samples.scramble(torch.nn.Sequential(*blocks, torch.nn.Identity())))
+        frozen = slimtorch.freeze(
+            samples.scramble(torch.nn.Sequential(*blocks, torch.nn.Identity()))
+        )
         [fused] = frozen.plan.steps
         code = rng.randrange(3)
         x = samples.image(rng, channels, size, FLOAT_DTYPES[code])
@@ -98,7 +100,7 @@ def test_pointwise_stages_match_the_reference(device):
     """Under the emulator, this runs the CUDA kernel on both kinds of tensor core."""
     for seed in range(80):
         arguments = samples.stage(seed, False, device)
-        assert_equal(chain.gpu_stage(*arguments), stages.reference(*arguments), f"seed {seed}")
+        assert_equal(gpu_stages.run(*arguments), stages.reference(*arguments), f"seed {seed}")
 
 
 def test_pointwise_sums_do_not_overflow(device):
@@ -106,7 +108,7 @@ def test_pointwise_sums_do_not_overflow(device):
     weight = torch.tensor([1.0, -1.0], device=device).view(2, 1, 1, 1).expand(2, 65536, 1, 1)
     stage = stages.Stage(spec, None, stages.pack_weight(weight, spec), None)
     bits = torch.zeros(1, 1, 1, 2048, dtype=torch.int32, device=device)
-    sums, _ = chain.gpu_stage(stage, bits, None, stages.Wanted(torch.float32, True, False, None))
+    sums, _ = gpu_stages.run(stage, bits, None, stages.Wanted(torch.float32, True, False, None))
     assert sums.flatten().tolist() == [65536, -65536]
 
 

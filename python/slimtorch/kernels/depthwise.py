@@ -1,48 +1,31 @@
 """Depthwise binary convolution, bit-sliced.
 
-A program takes a tile of pixels by words of 32 channels. XOR finds the taps that disagree, and full
-adders count them into the bit planes of each output's distance: its fan-in less its sum. A tap in
-the padding adds 1 to a distance, so plane 0 tells whether their number is odd, and every second one
-counts as a disagreement. Cuts compare the planes as they are. For floats, they become a byte
-for each channel.
+XOR finds the taps that disagree, 32 channels at once, and full adders count them into the bit
+planes of each output's distance: its fan-in less its sum. A tap in the padding adds 1 to a
+distance, so plane 0 tells whether their number is odd, and every second one counts as a
+disagreement. Cuts compare the planes as they are. For floats, they become a byte for each channel.
 """
 
-from typing import TYPE_CHECKING
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from slimtorch.kernels.signs import (
-    channels_from,
-    is_real,
-    launch,
-    per_channel,
-    places,
-    repeat,
-    store_bits,
-    tile,
-)
-
-if TYPE_CHECKING:
-    from slimtorch.ops.stages import Spec
+from slimtorch.kernels.tiles import channels_from, is_real, per_channel, places, store_bits
 
 MAX_TAPS = 127  # the taps are unrolled, and a distance fits a byte
 
 
 @triton.jit
-def majority(a, b, c):
+def majority(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return (a & b) | (c & (a ^ b))
 
 
 @triton.jit
-def added(planes, a, b, c):
+def added(planes: tl.tuple, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
     """The planes after three more taps."""
     ones, twos = a ^ b ^ c, majority(a, b, c)
     carried = planes[1] & ones
     carry = majority(planes[2], twos, carried)
-    result = (planes[0], planes[1] ^ ones, planes[2] ^ twos ^ carried)
+    result: tl.tuple = (planes[0], planes[1] ^ ones, planes[2] ^ twos ^ carried)
     for place in tl.static_range(3, 8):
         result = result + (planes[place] ^ carry,)  # noqa: RUF005
         carry = carry & planes[place]
@@ -50,7 +33,9 @@ def added(planes, a, b, c):
 
 
 @triton.jit
-def locate(first, pixel, out_height, out_width):
+def locate(
+    first: tl.tensor, pixel: tl.tensor, out_height: tl.tensor, out_width: tl.tensor
+) -> tl.tuple:
     """The image, row and column of pixels `first + pixel`. Only `first` takes 64-bit divisions."""
     first_row = first // out_width
     image = first_row // out_height
@@ -66,15 +51,16 @@ def locate(first, pixel, out_height, out_width):
 
 
 @triton.jit
-def is_within(place, size):
+def is_within(place: tl.tensor, size: tl.tensor) -> tl.tensor:
     return place.to(tl.uint32) < size.to(tl.uint32)
 
 
 @triton.jit
 def count_taps(
-    bits, weight, image, top, left, exists, word, height, width,
-    KERNEL: tl.constexpr, DILATION: tl.constexpr, ALL_WORDS: tl.constexpr,
-):  # fmt: skip
+    bits: tl.tensor, weight: tl.tensor, image: tl.tensor, top: tl.tensor, left: tl.tensor,
+    exists: tl.tensor, word: tl.tensor, height: tl.tensor, width: tl.tensor, KERNEL: tl.constexpr,
+    DILATION: tl.constexpr, ALL_WORDS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """Eight planes of (pixels, words), for windows with corners (top, left)."""
     corner = (image * height + top) * width + left
     origin = bits + corner * ALL_WORDS + word
@@ -82,7 +68,7 @@ def count_taps(
     planes = (zero, zero, zero, zero, zero, zero, zero, zero)
     odd = tl.zeros(top.shape, tl.int32)
     for start in tl.static_range(0, KERNEL[0] * KERNEL[1], 3):
-        taps = ()
+        taps: tl.tuple = ()
         for tap in tl.static_range(start, start + 3):
             counted = zero
             if tap < KERNEL[0] * KERNEL[1]:
@@ -97,18 +83,18 @@ def count_taps(
 
 
 @triton.jit
-def gathered(planes, bit: tl.constexpr, PLANES: tl.constexpr):
-    """Words whose four bytes are the distances of channels bit, 8 + bit, 16 + bit and 24 + bit."""
+def gathered(planes: tl.tuple, BIT: tl.constexpr, PLANES: tl.constexpr) -> tl.tensor:
+    """Words whose four bytes are the distances of channels BIT, 8 + BIT, 16 + BIT and 24 + BIT."""
     total = planes[0] & 0x01010101
     for place in tl.static_range(1, PLANES):
-        total |= (planes[place] >> bit & 0x01010101) << place
+        total |= (planes[place] >> BIT & 0x01010101) << place
     return total
 
 
 @triton.jit
-def sums(planes, FAN_IN: tl.constexpr, PLANES: tl.constexpr):
+def sums(planes: tl.tuple, FAN_IN: tl.constexpr, PLANES: tl.constexpr) -> tl.tensor:
     """Planes of (pixels, words) to floats of (pixels, bytes, 8)."""
-    pairs = ()
+    pairs: tl.tuple = ()
     for bit in tl.static_range(4):
         pair = tl.join(gathered(planes, bit, PLANES), gathered(planes, bit + 4, PLANES))
         pairs = pairs + (pair,)  # noqa: RUF005
@@ -125,9 +111,10 @@ def sums(planes, FAN_IN: tl.constexpr, PLANES: tl.constexpr):
 
 @triton.jit
 def resampled(
-    floats, image, top, left, exists, channel, height, width,
-    STRIDE: tl.constexpr, IN_CHANNELS: tl.constexpr,
-):  # fmt: skip
+    floats: tl.tensor, image: tl.tensor, top: tl.tensor, left: tl.tensor, exists: tl.tensor,
+    channel: tl.tensor, height: tl.tensor, width: tl.tensor, STRIDE: tl.constexpr,
+    IN_CHANNELS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The mean over the cell of the stride with corner (top, left)."""
     CELL: tl.constexpr = STRIDE[0] * STRIDE[1]
     origin = floats + ((image * height + top) * width + left) * IN_CHANNELS + channel % IN_CHANNELS
@@ -146,32 +133,23 @@ def resampled(
 
 @triton.jit(do_not_specialize=["pixels", "height", "width", "out_height", "out_width"])
 def depthwise_kernel(
-    bits, weight, cuts, shift, scale, slope, threshold, floats, out, out_bits,
-    pixels, height, width, out_height, out_width,
-    IN_CHANNELS: tl.constexpr, CHANNELS: tl.constexpr, KERNEL: tl.constexpr, STRIDE: tl.constexpr,
-    BEFORE: tl.constexpr, DILATION: tl.constexpr, PLANES: tl.constexpr, IDENTITY: tl.constexpr,
-    ROUNDED: tl.constexpr, PIXELS: tl.constexpr, WORDS: tl.constexpr,
-):  # fmt: skip
-    """`bits` has a channel for each output. `out_bits` are the signs of values ROUNDED to a type."""
+    bits: tl.tensor, weight: tl.tensor, cuts: tl.tensor, shift: tl.tensor, scale: tl.tensor,
+    slope: tl.tensor, threshold: tl.tensor, floats: tl.tensor, out: tl.tensor, out_bits: tl.tensor,
+    pixels: tl.tensor, height: tl.tensor, width: tl.tensor, out_height: tl.tensor,
+    out_width: tl.tensor, IN_CHANNELS: tl.constexpr, CHANNELS: tl.constexpr, KERNEL: tl.constexpr,
+    STRIDE: tl.constexpr, BEFORE: tl.constexpr, DILATION: tl.constexpr, PLANES: tl.constexpr,
+    IDENTITY: tl.constexpr, ROUNDED: tl.constexpr, PIXELS: tl.constexpr, WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`bits` has a channel for each output. `out_bits` come from values ROUNDED to that dtype."""
     ALL_WORDS: tl.constexpr = (CHANNELS + 31) // 32
     first, count, first_word = places(pixels, CHANNELS, PIXELS, WORDS)
     pixel, word = tl.arange(0, PIXELS)[:, None], first_word + tl.arange(0, WORDS)[None, :]
     image, row, column = locate(first, pixel, out_height, out_width)
     top, left = row * STRIDE[0] - BEFORE[0], column * STRIDE[1] - BEFORE[1]
     planes = count_taps(
-        bits,
-        weight,
-        image,
-        top,
-        left,
-        pixel < count,
-        word,
-        height,
-        width,
-        KERNEL,
-        DILATION,
+        bits, weight, image, top, left, pixel < count, word, height, width, KERNEL, DILATION,
         ALL_WORDS,
-    )
+    )  # fmt: skip
     if cuts is not None:
         less = tl.zeros((PIXELS, WORDS), tl.int32)
         for place in tl.static_range(PLANES):
@@ -188,17 +166,9 @@ def depthwise_kernel(
             top = top[:, :, None] + DILATION[0] * (KERNEL[0] - 1) // 2
             left = left[:, :, None] + DILATION[1] * (KERNEL[1] - 1) // 2
             shortcut = resampled(
-                floats,
-                image[:, :, None],
-                top,
-                left,
-                exists,
-                channel,
-                height,
-                width,
-                STRIDE,
+                floats, image[:, :, None], top, left, exists, channel, height, width, STRIDE,
                 IN_CHANNELS,
-            )
+            )  # fmt: skip
         values = sums(planes, KERNEL[0] * KERNEL[1], PLANES)
         if scale is not None:
             values *= per_channel(scale, channel, CHANNELS, 1.0)
@@ -219,41 +189,3 @@ def depthwise_kernel(
             elif ROUNDED == "torch.float16":
                 values = values.to(tl.float16).to(tl.float32)
             store_bits(out_bits, values < centre, first, count, first_word, CHANNELS)
-
-
-def run(
-    out: Tensor | None,
-    out_bits: Tensor | None,
-    bits: Tensor,
-    floats: Tensor | None,
-    weight: Tensor,
-    terms: Tensor | None,
-    threshold: Tensor | None,
-    spec: "Spec",
-    dtype: torch.dtype,
-) -> None:
-    """Takes the arguments of the `binary_pointwise` op."""
-    if spec.out_channels > spec.in_channels:
-        bits = repeat(bits, spec.in_channels, spec.out_channels)
-    size, words = spec.output_size(bits.shape[1:3]), bits.size(3)
-    cuts, rows = (terms, []) if spec.has_cuts else (None, [] if terms is None else list(terms))
-    tensors = (
-        bits,
-        weight,
-        cuts,
-        *rows,
-        *[None] * (3 - len(rows)),
-        threshold,
-        floats,
-        out,
-        out_bits,
-    )
-    launch(
-        depthwise_kernel, bits.size(0) * size[0] * size[1], words, *tensors,
-        height=bits.size(1), width=bits.size(2), out_height=size[0], out_width=size[1],
-        IN_CHANNELS=spec.in_channels, CHANNELS=spec.out_channels, KERNEL=spec.kernel,
-        STRIDE=spec.stride, BEFORE=spec.before, DILATION=spec.dilation, PLANES=spec.planes,
-        IDENTITY=floats is not None and floats.shape[1:] == (*size, spec.out_channels) and spec.keeps_places,
-        ROUNDED=str(torch.float32 if spec.is_inner else dtype), enable_fp_fusion=False,
-        **tile(words, not spec.has_cuts),
-    )  # fmt: skip

@@ -177,6 +177,9 @@ class BinarySeparableConv2d(Separable):
         self.pointwise_norm = nn.BatchNorm2d(out_channels, **factory)
         is_bits_only = binary_input and not shortcut
         self.activation = None if is_bits_only else nn.PReLU(out_channels, **factory)
+        if shortcut:  # which then carries more of the signal than the noisy convolutions do
+            for norm in (self.depthwise_norm, self.pointwise_norm):
+                nn.init.constant_(norm.weight, 0.3)
 
     def halves(self) -> list[tuple[Threshold | None, BinaryConv2d, nn.BatchNorm2d]]:
         return [
@@ -209,8 +212,14 @@ class BinarySeparableConv2d(Separable):
         """Computes in float32, so that no sum is rounded before its threshold."""
         spec, weight = conv.geometry()[1], conv.weight
         binary_conv.check_operands(x, weight, None, spec)
-        if norm.training and type(norm) is nn.BatchNorm2d and (len(x), *spec.output_size(x.shape[2:])) == (1, 1, 1):
-            raise ValueError(f"input must give more than 1 value per channel in training, got shape {tuple(x.shape)}")
+        if (
+            norm.training
+            and type(norm) is nn.BatchNorm2d
+            and (len(x), *spec.output_size(x.shape[2:])) == (1, 1, 1)
+        ):
+            raise ValueError(
+                f"training needs more than 1 value per channel, got an input of {tuple(x.shape)}"
+            )
         # Behind a norm, signs get a smaller gradient than weights of their usual size would.
         gain = spec.fan_in**0.5
         if self.binary_input:

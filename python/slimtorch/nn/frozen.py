@@ -41,7 +41,7 @@ def _call(
     casts: bool,
     padding: Padding = None,
 ) -> Tensor:
-    """A block `casts` its input as autocast asks. A lone convolution takes the input's own signs."""
+    """Under autocast a block `casts` its input. A lone convolution takes its signs as it is."""
     x = binary_conv.batched(input)
     dtype, planar = binary_conv.output_dtype(x), chain.is_planar(x)
     if casts and dtype != x.dtype:
@@ -115,7 +115,7 @@ def only_calls_in_turn(module: nn.Module | None) -> bool:
 
 def leaves(sequence: nn.Module) -> list[Any]:
     """What a Sequential calls, through the Sequentials in it."""
-    found = []
+    found: list[Any] = []
     for module in sequence._modules.values():
         found += leaves(module) if only_calls_in_turn(module) else [module]  # type: ignore[arg-type]
     return found

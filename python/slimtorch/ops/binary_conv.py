@@ -35,7 +35,7 @@ def _forward(
     """
     bits, window = signs.pack_signs(signs.channels_innermost(x), threshold, width, True)
     out = _run(
-        bits, weight, bias, None, *stages.read_specs(spec), dtype * rounds, chain.is_planar(x)
+        bits, weight, bias, None, stages.read_specs(spec)[0], dtype * rounds, chain.is_planar(x)
     )
     return out, bits, window
 
@@ -72,45 +72,51 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.save_for_backward(weight, width, *output[1:])
 
 
+def _convolution_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, spec: Spec, for_x: bool, for_weight: bool
+) -> tuple[Tensor, Tensor]:
+    is_even = spec.before == spec.after
+    x, padding = (x, spec.before) if is_even else (F.pad(x, spec.padding), (0, 0))
+    window = (spec.stride, padding, spec.dilation, False, (0, 0), spec.groups)
+    with stages.without_autocast(x):
+        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
+            grad, x, weight, None, *window, (for_x, for_weight, False)
+        )
+    if for_x and not is_even:
+        grad_x = F.pad(grad_x, [-side for side in spec.padding])
+    return grad_x, grad_weight
+
+
 @once_differentiable
 def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     weight, width, bits, window = ctx.saved_tensors
-    spec, (for_x, for_weight, for_bias, for_threshold) = ctx.spec, ctx.needs_input_grad[:4]
-    x = signs.unpack_signs(bits, spec.in_channels, ctx.dtype).permute(0, 3, 1, 2)
-    is_even = spec.before == spec.after
-    passed = sign(weight).float()
+    spec, dtype = ctx.spec, ctx.dtype
+    for_x, for_weight, for_bias, for_threshold = ctx.needs_input_grad[:4]
+    filters = weight.reshape(1, spec.groups, -1, spec.fan_in).contiguous()
+    weight_bits, weight_window = signs.pack_signs(filters, None, None, True)
+    passed = signs.unpack_signs(weight_bits, spec.fan_in, dtype).contiguous()
     if width is not None:  # cheaper here than on the input's gradient
-        passed = passed.unflatten(0, (spec.groups, -1)) / width.view(spec.groups, 1, -1, 1, 1)
-    with stages.without_autocast(x):
-        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-            grad.to(ctx.dtype).contiguous(memory_format=torch.channels_last),
-            x if is_even else F.pad(x, spec.padding),
-            passed.reshape(weight.shape).to(ctx.dtype),
-            None,
-            spec.stride,
-            spec.before if is_even else (0, 0),
-            spec.dilation,
-            False,
-            (0, 0),
-            spec.groups,
-            (for_x or for_threshold, for_weight, False),
-        )
-    grad_threshold = None
-    if for_x or for_threshold:
-        grad_x = grad_x if is_even else F.pad(grad_x, [-side for side in spec.padding])
-        grad_x = signs.where_set(window, grad_x.permute(0, 2, 3, 1))
-        grad_threshold = -grad_x.sum((0, 1, 2), dtype=torch.float32) if for_threshold else None
-        grad_x = grad_x.permute(0, 3, 1, 2)
-        grad_x = grad_x.contiguous() if ctx.planar else grad_x
-    return (
-        grad_x if for_x else None,
-        torch.where(weight.abs() <= 1, grad_weight.to(weight.dtype) * ctx.gain, 0)
-        if for_weight
-        else None,
-        grad.sum((0, 2, 3), dtype=torch.float32) if for_bias else None,
-        grad_threshold,
-        *[None] * 5,
+        passed.view(spec.groups, -1, *weight.shape[1:]).div_(width.view(spec.groups, 1, -1, 1, 1))
+    grad_x, grad_weight = _convolution_backward(
+        grad.to(dtype).contiguous(memory_format=torch.channels_last),
+        signs.unpack_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2),
+        passed.view(weight.shape),
+        spec,
+        for_x or for_threshold,
+        for_weight,
     )
+    gradients: list[Tensor | None] = [None] * 9
+    if for_x or for_threshold:
+        grad_x = signs.where_set(window, grad_x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        gradients[0] = grad_x.contiguous() if ctx.planar else grad_x
+    if for_weight:
+        grad_weight = signs.where_set(weight_window, grad_weight.reshape(filters.shape))
+        gradients[1] = grad_weight.to(weight.dtype).mul_(ctx.gain).reshape(weight.shape)
+    if for_bias:
+        gradients[2] = grad.sum((0, 2, 3), dtype=torch.float32)
+    if for_threshold:
+        gradients[3] = -grad_x.sum((0, 2, 3), dtype=torch.float32)
+    return tuple(gradients)
 
 
 torch.library.register_autograd("slimtorch::binary_conv", _backward, setup_context=_save)
@@ -180,7 +186,7 @@ def spec_of(
     )
     if max(spec.fan_in, *spec[:2]) > stages.MAX_FAN_IN:
         raise ValueError(
-            f"weight must have at most 2**24 channels, and values a filter, got shape {tuple(weight)}"
+            f"weight must have at most 2**22 channels and values a filter, got {tuple(weight)}"
         )
     return spec
 
@@ -197,7 +203,9 @@ def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -
     if bias is not None:
         check_float_tensor("bias", bias)
         if bias.shape != (spec.out_channels,):
-            raise ValueError(f"bias must have shape ({spec.out_channels},), got {tuple(bias.shape)}")
+            raise ValueError(
+                f"bias must have shape ({spec.out_channels},), got {tuple(bias.shape)}"
+            )
     chain.check_input(x, spec, weight=weight, bias=bias)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from slimtorch.ops import signs, stages
-from slimtorch.ops.library import FLOAT_DTYPES, define, writes_in_place
+from slimtorch.ops import gpu_stages, signs, stages
+from slimtorch.ops.library import FLOAT_DTYPES, define
 from slimtorch.ops.stages import Results, Spec, Stage, Wanted, read_specs
 
 Ints = Sequence[int]
@@ -54,7 +54,6 @@ def _run(
         for stage, following in zip(chain, [*chain[1:], None], strict=True):
             assert bits is not None
             spec, has_cuts = stage.spec, stage.spec.has_cuts
-            spec.output_size(bits.shape[1:3])
             if following is None:
                 wanted = Wanted(FLOAT_DTYPES[dtype], not has_cuts, has_cuts, None)
             else:
@@ -71,62 +70,13 @@ def _run(
     return run
 
 
-def _pointwise_reference(
-    out: Tensor | None,
-    out_bits: Tensor | None,
-    bits: Tensor,
-    floats: Tensor | None,
-    weight: Tensor,
-    terms: Tensor | None,
-    threshold: Tensor | None,
-    spec: Ints,
-    dtype: int,
-) -> None:
-    wanted = Wanted(FLOAT_DTYPES[dtype], out is not None, out_bits is not None, threshold)
-    results = stages.reference(Stage(*read_specs(spec), None, weight, terms), bits, floats, wanted)
-    for target, result in zip((out, out_bits), results, strict=True):
-        if target is not None and result is not None:
-            target.copy_(result)
-
-
-binary_pointwise = define(
-    "binary_pointwise(Tensor(a!)? out, Tensor(b!)? out_bits, Tensor bits, Tensor? floats, "
-    "Tensor weight, Tensor? terms, Tensor? threshold, int[] spec, int dtype) -> ()",
-    _pointwise_reference,
-    writes_in_place,
-)
-
-
-def gpu_stage(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
-    from slimtorch.kernels import depthwise
-
-    spec = stage.spec
-    if spec.is_depthwise and spec.fan_in > depthwise.MAX_TAPS:
-        return stages.reference(stage, bits, floats, wanted)
-    results = stages.new_results(spec, bits, wanted)
-    operands = (floats, stage.weight, stage.terms, wanted.threshold)
-    if spec.is_depthwise:
-        depthwise.run(*results, bits, *operands, spec, wanted.dtype)
-    else:
-        bits = bits[:, :: spec.stride[0], :: spec.stride[1]].contiguous()
-        flat = spec._replace(stride=(1, 1)).flat()
-        binary_pointwise(*results, bits, *operands, flat, FLOAT_DTYPES.index(wanted.dtype))
-    return results
-
-
-def _fake(x: Tensor, tensors: Tensors, specs: Ints, dtype: int, planar: bool) -> Tensor:
-    return _run(signs.pack_signs, lambda s, bits, _, w: stages.new_results(s.spec, bits, w))(
-        x, tensors, specs, dtype, planar
-    )
-
-
 reference = _run(signs.pack_signs, stages.reference)
-on_gpu = _run(signs.with_triton, gpu_stage)
+on_gpu = _run(signs.with_triton, gpu_stages.run)
 
 # Every stage must have a kernel. `reference` takes any.
 binary_chain = define(
     "binary_chain(Tensor x, Tensor[] tensors, int[] specs, int dtype, bool planar) -> Tensor",
     reference,
-    _fake,
+    _run(signs.pack_signs, stages.new_results),
     on_gpu,
 )

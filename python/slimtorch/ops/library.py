@@ -30,17 +30,14 @@ def define(
     schema: str,
     reference: Callable[..., Any],
     fake: Callable[..., Any],
-    cuda: Callable[..., Any] | None = None,
+    on_triton: Callable[..., Any] | None = None,
 ) -> Any:
-    """Defines an op. `reference` specifies it, and runs on devices that have no kernel.
-
-    `cuda` is its GPU kernel, if that is written in Python.
-    """
+    """Defines an op. `reference` specifies it, and runs on devices that have no kernel."""
     name = _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"slimtorch::{name}", fake, lib=_library)
-    if cuda is not None:
-        _library.impl(name, cuda, "CUDA")
+    if on_triton is not None:
+        _library.impl(name, on_triton, "CUDA")
     elif not CUDA_BUILT and not torch.version.hip:
         _library.impl(name, _refuse_cuda, "CUDA")
     return getattr(torch.ops.slimtorch, name).default

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class PRelu(torch.autograd.Function):
-    """Saves its input twice: for its signs, and for the values that only the slope's gradient reads."""
+    """Saves its input twice: for its signs, and for the values that the slope's gradient reads."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, slope: Tensor) -> Tensor:

@@ -47,10 +47,12 @@ def _new_bits(
 def with_triton(
     x: Tensor, threshold: Tensor | None, width: Tensor | None, with_window: bool
 ) -> tuple[Tensor, Tensor]:
-    from slimtorch.kernels import signs as kernels
+    from slimtorch.kernels.signs import pack_kernel
+    from slimtorch.kernels.tiles import launch
 
     signs, window = _new_bits(x, threshold, width, with_window)
-    kernels.pack(x.contiguous(), threshold, width, signs, window if with_window else None)
+    tensors = (x.contiguous(), threshold, width, signs, window if with_window else None)
+    launch(pack_kernel, x.shape[:3].numel(), x.size(3), *tensors)
     return signs, window
 
 

@@ -1,7 +1,7 @@
 """A stage is a binary convolution with what follows it. This is its description and reference."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from slimtorch.ops import signs
 
-MAX_FAN_IN = 2**24  # so that float32 holds any sum
+MAX_FAN_IN = 2**22  # and the most channels, so that offsets within a tile take 32 bits
+_SPEC_LENGTH = 17
 CUTS = 4
 Pair = tuple[int, int]
 
@@ -65,10 +66,6 @@ class Spec(NamedTuple):
         """Where the middle of the first window lies in the input."""
         return self.dilation[axis] * (self.kernel[axis] - 1) // 2 - self.before[axis]
 
-    @property
-    def keeps_places(self) -> bool:
-        return self.stride == (1, 1) and self.centre(0) == self.centre(1) == 0
-
     def output_size(self, size: Sequence[int]) -> Pair:
         sides = []
         for axis, side in enumerate(size):
@@ -83,12 +80,15 @@ class Spec(NamedTuple):
         return sides[0], sides[1]
 
 
-def read_specs(flat: Sequence[int]) -> Iterator[Spec]:
-    for at in range(0, len(flat), 17):
-        a, b, groups, *pairs, shortcut, inner, threshold, terms = flat[at : at + 17]
-        kernel, stride, before, after, dilation = zip(pairs[::2], pairs[1::2], strict=True)
-        flags = bool(shortcut), bool(inner), bool(threshold)
-        yield Spec(a, b, groups, kernel, stride, before, after, dilation, *flags, terms)
+def _read_spec(flat: Sequence[int]) -> Spec:
+    a, b, groups, *pairs, shortcut, inner, threshold, terms = flat
+    kernel, stride, before, after, dilation = zip(pairs[::2], pairs[1::2], strict=True)
+    flags = bool(shortcut), bool(inner), bool(threshold)
+    return Spec(a, b, groups, kernel, stride, before, after, dilation, *flags, terms)
+
+
+def read_specs(flat: Sequence[int]) -> list[Spec]:
+    return [_read_spec(flat[at : at + _SPEC_LENGTH]) for at in range(0, len(flat), _SPEC_LENGTH)]
 
 
 class Stage(NamedTuple):
@@ -247,7 +247,8 @@ def reference(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted)
     return rounded if wanted.floats else None, out_bits
 
 
-def new_results(spec: Spec, bits: Tensor, wanted: Wanted) -> Results:
+def new_results(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+    spec = stage.spec
     shape = (bits.size(0), *spec.output_size(bits.shape[1:3]))
     return (
         bits.new_empty(*shape, spec.out_channels, dtype=wanted.dtype) if wanted.floats else None,

@@ -1,0 +1,84 @@
+"""Runs a stage on a GPU: a depthwise one in Triton, and a pointwise one on tensor cores."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from slimtorch.ops import signs, stages
+from slimtorch.ops.library import FLOAT_DTYPES, define, writes_in_place
+from slimtorch.ops.stages import Results, Stage, Wanted
+
+
+def _pointwise_reference(
+    out: Tensor | None,
+    out_bits: Tensor | None,
+    bits: Tensor,
+    floats: Tensor | None,
+    weight: Tensor,
+    terms: Tensor | None,
+    threshold: Tensor | None,
+    spec: Sequence[int],
+    dtype: int,
+) -> None:
+    wanted = Wanted(FLOAT_DTYPES[dtype], out is not None, out_bits is not None, threshold)
+    stage = Stage(stages.read_specs(spec)[0], None, weight, terms)
+    for target, result in zip(
+        (out, out_bits), stages.reference(stage, bits, floats, wanted), strict=True
+    ):
+        if target is not None and result is not None:
+            target.copy_(result)
+
+
+binary_pointwise = define(
+    "binary_pointwise(Tensor(a!)? out, Tensor(b!)? out_bits, Tensor bits, Tensor? floats, "
+    "Tensor weight, Tensor? terms, Tensor? threshold, int[] spec, int dtype) -> ()",
+    _pointwise_reference,
+    writes_in_place,
+)
+
+
+def _pointwise(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+    spec, results = stage.spec, stages.new_results(stage, bits, floats, wanted)
+    bits = bits[:, :: spec.stride[0], :: spec.stride[1]].contiguous()
+    tensors = (*results, bits, floats, stage.weight, stage.terms, wanted.threshold)
+    binary_pointwise(
+        *tensors, spec._replace(stride=(1, 1)).flat(), FLOAT_DTYPES.index(wanted.dtype)
+    )
+    return results
+
+
+def _depthwise(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+    from slimtorch.kernels.depthwise import MAX_TAPS, depthwise_kernel
+    from slimtorch.kernels.signs import repeat_kernel
+    from slimtorch.kernels.tiles import launch
+
+    spec, (images, height, width, _) = stage.spec, bits.shape
+    if spec.fan_in > MAX_TAPS:
+        return stages.reference(stage, bits, floats, wanted)
+    results, size = (
+        stages.new_results(stage, bits, floats, wanted),
+        spec.output_size((height, width)),
+    )
+    channels = spec.out_channels
+    if channels > spec.in_channels:
+        narrow, bits = bits, bits.new_empty(images, height, width, signs.words_of(channels))
+        pixels = images * height * width
+        launch(repeat_kernel, pixels, channels, narrow, bits, IN_CHANNELS=spec.in_channels)
+    cuts, rows = (stage.terms, []) if spec.has_cuts else (None, stage.rows())
+    terms = (cuts, *rows, *[None] * (3 - len(rows)), wanted.threshold)
+    is_identity = floats is not None and floats.shape[1:] == (*size, channels)
+    launch(
+        depthwise_kernel, images * size[0] * size[1], channels, bits, stage.weight, *terms, floats,
+        *results, has_floats=not spec.has_cuts, height=height, width=width, out_height=size[0],
+        out_width=size[1], IN_CHANNELS=spec.in_channels, KERNEL=spec.kernel, STRIDE=spec.stride,
+        BEFORE=spec.before, DILATION=spec.dilation, PLANES=spec.planes,
+        IDENTITY=is_identity and spec.stride == (1, 1) and spec.centre(0) == spec.centre(1) == 0,
+        ROUNDED=str(torch.float32 if spec.is_inner else wanted.dtype), enable_fp_fusion=False,
+    )  # fmt: skip
+    return results
+
+
+def run(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
+    """As `stages.reference`."""
+    return (_depthwise if stage.spec.is_depthwise else _pointwise)(stage, bits, floats, wanted)
