@@ -249,9 +249,10 @@ __global__ void __launch_bounds__(kPointwiseThreads, 2)
   Finisher<T, kAligned> finisher(a, channel);
 
   int64_t first = warp.quotient * grid.tiles * kPixels;
+  const int64_t stop = lesser(first + grid.tiles * kPixels, grid.pixels);
   SLIM_ROLLED
-  for (int tile = 0; tile < grid.tiles && first < grid.pixels; ++tile, first += kPixels) {
-    const uint32_t last = lesser<int64_t>(grid.pixels - first, kPixels) - 1;
+  for (; first < stop; first += kPixels) {
+    const uint32_t last = lesser<int64_t>(stop - first, kPixels) - 1;
     SLIM_UNROLL
     for (int row = 0; row < kRows; ++row) finisher.begin(row, first, lesser(group + 8 * row, last));
     Distances<kRows, kAligned> distances;

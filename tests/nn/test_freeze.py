@@ -123,6 +123,8 @@ def random_sequence(rng):
                 BinarySeparableConv2d(channels, out, 3, padding=1, shortcut=rng.random() < 0.5),
             ])
         )  # fmt: skip
+        if isinstance(layers[-1], BinarySeparableConv2d) and rng.random() < 0.4:
+            layers[-1].activation = None if layers[-1].activation else nn.PReLU(out)
         channels = out
         between = [
             nn.BatchNorm2d(out), nn.BatchNorm2d(out, affine=False), nn.PReLU(out), nn.PReLU(),

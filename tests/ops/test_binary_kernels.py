@@ -98,7 +98,7 @@ def test_random_chains_match_the_reference(backend):
 
 def test_pointwise_stages_match_the_reference(device):
     """Under the emulator, this runs the CUDA kernel on both kinds of tensor core."""
-    for seed in range(80):
+    for seed in range(160):
         arguments = samples.stage(seed, False, device)
         assert_equal(gpu_stages.run(*arguments), stages.reference(*arguments), f"seed {seed}")
 

@@ -139,7 +139,7 @@ class BinarySeparableConv2d(Separable):
 
     `shortcut=False` leaves out both additions, the PReLU and the second threshold, so that frozen
     blocks pass only bits. `binary_input=False` leaves out the signs, so that only weights are
-    binary. The last norm holds a bias, whatever `bias` says.
+    binary. The last norm holds a bias, whatever `bias` says. `activation` may be set to None.
     """
 
     def __init__(

@@ -31,10 +31,10 @@ def _frozen_block(block: BinarySeparableConv2d) -> FrozenLayer:
         .with_rows(folded(norm))
         for threshold, conv, norm in block.halves()
     )
-    if block.activation is None:
+    if block.binary_input and not block.shortcut:
         rows = depthwise.rows()
         depthwise = depthwise.with_cuts(lambda sums: stages.finish(sums, rows) < 0)
-    else:
+    if block.activation is not None:
         pointwise = pointwise.with_rows([*pointwise.rows(), block.activation.weight])
     parts = {"depthwise_": depthwise, "pointwise_": pointwise}
     return FrozenLayer(

@@ -45,6 +45,7 @@ def _decides_a_sign(last: Stage, between: Sequence[nn.Module], following: Stage)
     before_the_sign = acting if following.spec.has_threshold else acting[:-1]
     return (
         not (last.spec.has_shortcut or following.spec.has_shortcut)
+        and len(last.rows()) < 3
         and not any(kind in _SLOPED for kind in before_the_sign)
         and acting.count(nn.MaxPool2d) <= 1
     )
@@ -83,7 +84,7 @@ def _absorb(stage: Stage, module: Any) -> Stage | None:
         return None
     zeros = stage.weight.new_zeros(stage.spec.out_channels, dtype=torch.float32)
     shift, scale = *rows, *[zeros, zeros + 1][len(rows) :]
-    if type(module) in _NORMS:
+    if type(module) in _NORMS and not stage.spec.has_shortcut:
         added, factor = folded(module)
         return stage.with_rows([shift * factor + added, scale * factor])
     if type(module) in (nn.ReLU, *_SLOPED):
