@@ -65,7 +65,9 @@ def like(model: nn.Module, x: Tensor) -> nn.Module:
 
 def float_runs(model: nn.Module, x: Tensor) -> dict[str, Run]:
     torch.compiler.reset()
-    compiled = torch.compile(model, dynamic=False, options={"freezing": True})
+    compiled = torch.compile(lambda x: model(x), fullgraph=True, dynamic=False)
+    with torch._inductor.config.patch(freezing=True):  # lays the weights out once
+        compiled(x)
     return {"eager": lambda: model(x), "compiled": lambda: compiled(x)}
 
 

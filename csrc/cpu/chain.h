@@ -10,6 +10,7 @@
 #include "binary/cpu_args.h"
 #include "binding/binary_arguments.h"
 #include "cpu/kernels.h"
+#include "cpu/team.h"
 
 namespace slimtorch::cpu {
 
@@ -27,10 +28,9 @@ class Chain {
 
   explicit Chain(const ChainArgs& args) : a_(args), value_bytes_(bytes_of(args.dtype)) {
     const Stage& first = a_.stages.front();
-    Place floats, bits;
-    const Place input = outside(kInput, a_.input_bytes);
-    (a_.is_packed ? bits : floats) = input;
-    if (a_.from_planar) floats = take(kFloats, input.bytes);
+    Slot floats = kNowhere, bits = kNowhere;
+    (a_.is_packed ? bits : floats) = kInput;
+    if (a_.from_planar) floats = take(kFloats, a_.input_bytes);
     if (!a_.is_packed) bits = take(kBits, bits_bytes(first.y.in * first.x.in, first.in_channels));
     entry_floats_ = floats, entry_bits_ = bits;
 
@@ -44,7 +44,7 @@ class Chain {
       const bool is_last = i + 1 == count;
       step.is_joined = i > 0 && a_.stages[i - 1].is_depthwise && !s.is_depthwise &&
                        s.y.keeps_places() && s.x.keeps_places();
-      if (!step.is_joined) busy_ = 1 << floats.slot | 1 << bits.slot;
+      if (!step.is_joined) busy_ = 1 << floats | 1 << bits;
       if (s.is_depthwise && s.in_channels != s.out_channels)
         step.narrow = std::exchange(bits, take(kBits, bits_bytes(s.y.in * s.x.in, s.out_channels)));
       step.in = bits;
@@ -52,13 +52,13 @@ class Chain {
 
       const int64_t bytes = s.pixels() * s.out_channels * value_bytes_;
       if (s.cuts || !(is_last || s.has_shortcut || a_.stages[i + 1].has_shortcut))
-        floats = {};
+        floats = kNowhere;
       else if (i + 1 >= in_place_from && !a_.to_planar)
-        floats = outside(kOutput, bytes);
-      else if (!overwrites(s) || floats.slot == kInput)
+        floats = kOutput;
+      else if (!overwrites(s) || floats == kInput)
         floats = take(kFloats, bytes);
       const int64_t sign_bytes = bits_bytes(s.pixels(), s.out_channels);
-      bits = !is_last ? take(kBits, sign_bytes) : s.cuts ? outside(kOutput, sign_bytes) : Place{};
+      bits = !is_last ? take(kBits, sign_bytes) : s.cuts ? kOutput : kNowhere;
       step.out = floats, step.bits = bits;
 
       const int64_t words = words_of(s.out_channels);
@@ -70,27 +70,41 @@ class Chain {
   }
 
   void run(const Tensor& peer) const {
-    const int64_t threads = torch::stable::get_num_threads();
+    const int64_t worthwhile = ceil_div(a_.images * values_, kGrain * steps_.size());
+    const int64_t threads = std::min<int64_t>(torch::stable::get_num_threads(), worthwhile);
     const bool by_image = a_.images % threads == 0 || a_.images >= 4 * threads;
-    const int64_t slices = by_image ? std::min(threads, ceil_div(a_.images * values_, kGrain)) : 1;
     int64_t image_bytes = 0;
     for (int64_t bytes : slot_bytes_) image_bytes += bytes;
-    const int64_t share = ceil_div(a_.images, slices);
-    const int64_t cached = kCacheBytes / (image_bytes + a_.input_bytes + steps_.back().out.bytes);
-    const int64_t chunk = by_image ? std::clamp<int64_t>(cached, 1, share) : share;
-    const Tensor memory =
-        torch::stable::new_empty(peer, {slices, chunk * image_bytes}, ScalarType::Byte);
-    char* const base = writable<char>(memory);
+    const int64_t cached = kCacheBytes / (image_bytes + a_.input_bytes + a_.output_bytes);
+    const int64_t chunk =
+        by_image ? std::clamp<int64_t>(cached, 1, ceil_div(a_.images, threads)) : a_.images;
+    // Each thread has its kernels' scratch, and the buffers of its own chunk or of the shared one.
+    const int64_t scratch_bytes = ceil_div(4 * scratch_words_, 64) * 64;
+    const int64_t chunk_bytes = chunk * image_bytes;
+    const Tensor memory = torch::stable::new_empty(
+        peer, {threads * scratch_bytes + (by_image ? threads : 1) * chunk_bytes}, ScalarType::Byte);
+    char* const scratches = writable<char>(memory);
+    char* const buffers = scratches + threads * scratch_bytes;
+    Team team(by_image ? 0 : threads);
 
-    const auto run_slices = [&](int64_t begin, int64_t end) {
-      for (int64_t slice = begin; slice < end; ++slice) {
-        const int64_t stop = a_.images * (slice + 1) / slices;
-        for (int64_t first = a_.images * slice / slices; first < stop; first += chunk)
-          run_images(first, std::min(chunk, stop - first), base + slice * chunk * image_bytes,
-                     !by_image);
+    torch::stable::parallel_for(0, threads, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t own = begin; own < end; ++own) {
+        auto* scratch = reinterpret_cast<uint32_t*>(scratches + own * scratch_bytes);
+        if (!by_image) {
+          int64_t passes = 0;
+          run_images(0, chunk, buffers, scratch, [&](int64_t count, auto body) {
+            team.share(passes++, own, [&](int64_t slice) {
+              body(count * slice / threads, count * (slice + 1) / threads);
+            });
+          });
+          continue;
+        }
+        const int64_t stop = a_.images * (own + 1) / threads;
+        for (int64_t first = a_.images * own / threads; first < stop; first += chunk)
+          run_images(first, std::min(chunk, stop - first), buffers + own * chunk_bytes, scratch,
+                     [](int64_t count, auto body) { body(0, count); });
       }
-    };
-    slices > 1 ? torch::stable::parallel_for(0, slices, 1, run_slices) : run_slices(0, 1);
+    });
   }
 
  private:
@@ -98,63 +112,56 @@ class Chain {
   // A pass reads one buffer of floats and one of bits, and fills up to two and three more.
   enum Slot { kFloats = 0, kBits = 3, kInput = 7, kOutput, kNowhere };
 
-  struct Place {
-    int slot = kNowhere;
-    int64_t bytes = 0;  // of one image
-  };
-
   struct Step {
     Stage stage;
-    bool is_joined;  // to the step before it, in one pass
-    Place narrow;    // the bits before they are repeated for a multiplier
-    Place in, shortcut, out, bits;
+    bool is_joined;          // to the step before it, in one pass
+    Slot narrow = kNowhere;  // the bits before they are repeated for a multiplier
+    Slot in, shortcut = kNowhere, out, bits;
   };
 
   static bool overwrites(const Stage& s) { return s.has_shortcut && s.shortcut_is_identity(); }
   static int64_t bits_bytes(int64_t pixels, int64_t channels) {
     return 4 * pixels * words_of(channels);
   }
-  static Place outside(Slot slot, int64_t bytes) { return {slot, bytes}; }
 
-  Place take(int slot, int64_t bytes) {
+  Slot take(int slot, int64_t bytes) {
     while (busy_ >> slot & 1) ++slot;
     busy_ |= 1 << slot;
     slot_bytes_[slot] = std::max(slot_bytes_[slot], ceil_div(bytes, 64) * 64);
-    return {slot, bytes};
+    return Slot(slot);
   }
 
   // A copy of `rows` rows of words, in which each runs on cyclically.
   const uint32_t* cyclic(const uint32_t* from, int64_t rows, int64_t words) {
     uint32_t* copy = copies_.emplace_back(new uint32_t[rows * (words + kSlack)]).get();
     for (uint32_t* to = copy; rows--; from += words, to += words + kSlack) {
-      for (int64_t i = 0, at = 0; i < words + kSlack; ++i, at = at + 1 < words ? at + 1 : 0)
-        to[i] = from[at];
+      std::copy_n(from, words, to);
+      for (int i = 0; i < kSlack; ++i) to[words + i] = to[i];
     }
     return copy;
   }
 
-  void run_images(int64_t first, int64_t images, char* memory, bool is_threaded) const {
+  // share(count, body) has body(begin, end) cover `count` units, on this thread or on all.
+  template <class Share>
+  void run_images(int64_t first, int64_t images, char* memory, uint32_t* scratch,
+                  Share share) const {
     char* slots[kNowhere + 1] = {};
     for (int slot = 0; slot < kInput; memory += images * slot_bytes_[slot++]) slots[slot] = memory;
     slots[kInput] = const_cast<char*>(static_cast<const char*>(a_.x)) + first * a_.input_bytes;
     slots[kOutput] = static_cast<char*>(a_.out) + first * a_.output_bytes;
-    const auto floats = [&](Place place) { return slots[place.slot]; };
-    const auto bits = [&](Place place) { return reinterpret_cast<uint32_t*>(slots[place.slot]); };
+    const auto floats = [&](Slot slot) { return slots[slot]; };
+    const auto bits = [&](Slot slot) { return reinterpret_cast<uint32_t*>(slots[slot]); };
     const auto bind = [&](const Step& s) {
       return StageArgs{s.stage,       a_.dtype,    bits(s.in), floats(s.shortcut),
                        floats(s.out), bits(s.bits)};
     };
-    // Calls body(scratch, begin, end) on bands of `count` units of `pixels` pixels each.
+    // Calls body(begin, end) on bands of `count` units of `pixels` pixels each.
     const auto pass = [&](int64_t count, int64_t pixels, int64_t channels, auto body) {
       const int64_t band = ceil_div(std::max(kBandPixels, kBandValues / channels), pixels);
-      const auto run_bands = [&](int64_t begin, int64_t end) {
-        const std::unique_ptr<uint32_t[]> scratch(new uint32_t[scratch_words_ + kSlack]);
-        uint32_t* aligned = scratch.get() + -reinterpret_cast<uintptr_t>(scratch.get()) % 64 / 4;
+      share(count, [&](int64_t begin, int64_t end) {
         for (int64_t stop; begin < end; begin = stop)
-          body(aligned, begin, stop = end - begin < band + band / 2 ? end : begin + band);
-      };
-      const int64_t grain = ceil_div(kGrain, pixels * channels);
-      is_threaded ? torch::stable::parallel_for(0, count, grain, run_bands) : run_bands(0, count);
+          body(begin, stop = end - begin < band + band / 2 ? end : begin + band);
+      });
     };
 
     if (!a_.is_packed) {
@@ -163,7 +170,7 @@ class Chain {
                                 false,          slots[kInput], floats(entry_floats_)};
       const PackSignsArgs packed{a_.input_dtype, s.in_channels, floats(entry_floats_),
                                  a_.threshold,   nullptr,       bits(entry_bits_)};
-      pass(images * moved.pixels, 1, s.in_channels, [&](uint32_t*, int64_t begin, int64_t end) {
+      pass(images * moved.pixels, 1, s.in_channels, [&](int64_t begin, int64_t end) {
         if (a_.from_planar) kernels_.transpose(moved, begin, end);
         kernels_.pack(packed, begin, end);
       });
@@ -171,20 +178,20 @@ class Chain {
     for (size_t i = 0; i < steps_.size(); ++i) {
       const Step& step = steps_[i];
       const StageArgs s = bind(step);
-      if (step.narrow.slot != kNowhere) {
+      if (step.narrow != kNowhere) {
         const RepeatArgs args{s.in_channels, s.out_channels, bits(step.narrow), bits(step.in)};
         pass(images * s.y.in * s.x.in, 1, s.out_channels,
-             [&](uint32_t*, int64_t begin, int64_t end) { kernels_.repeat(args, begin, end); });
+             [&](int64_t begin, int64_t end) { kernels_.repeat(args, begin, end); });
       }
       if (!s.is_depthwise) {
         pass(images * s.pixels(), 1, std::max(s.in_channels, s.out_channels),
-             [&](auto... range) { kernels_.pointwise(s, range...); });
+             [&](int64_t begin, int64_t end) { kernels_.pointwise(s, scratch, begin, end); });
         continue;
       }
       const bool has_next = i + 1 < steps_.size() && steps_[i + 1].is_joined;
       const StageArgs next = has_next ? bind(steps_[++i]) : s;
       pass(images * s.y.out, s.x.out, std::max(s.out_channels, next.out_channels),
-           [&](uint32_t* scratch, int64_t begin, int64_t end) {
+           [&](int64_t begin, int64_t end) {
              kernels_.depthwise(s, scratch, begin, end);
              if (has_next) kernels_.pointwise(next, scratch, begin * s.x.out, end * s.x.out);
            });
@@ -194,7 +201,7 @@ class Chain {
       const TransposeArgs moved{
           a_.dtype, s.out_channels, s.pixels(), true, floats(steps_.back().out), slots[kOutput]};
       pass(images * moved.pixels, 1, s.out_channels,
-           [&](uint32_t*, int64_t begin, int64_t end) { kernels_.transpose(moved, begin, end); });
+           [&](int64_t begin, int64_t end) { kernels_.transpose(moved, begin, end); });
     }
   }
 
@@ -203,7 +210,7 @@ class Chain {
   const int64_t value_bytes_;
   std::vector<Step> steps_;
   std::vector<std::unique_ptr<uint32_t[]>> copies_;
-  Place entry_floats_, entry_bits_;
+  Slot entry_floats_, entry_bits_;
   int64_t slot_bytes_[kInput] = {}, scratch_words_ = 0, values_ = 0;
   unsigned busy_ = 0;
 };
