@@ -306,6 +306,14 @@ def test_frozen_layers_hold_neither_inputs_nor_cast_weights():
     assert report.bytes_after == pytest.approx(mask + image, rel=0.01)
 
 
+@pytest.mark.slow
+def test_inductor_lowers_a_pooling_whose_input_is_not_held():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.AvgPool2d(2), nn.Conv2d(16, 4, 1))
+    errors, report = compare(torch.compile(model), images(), 2)
+    assert max(errors) < 0.05
+    assert report.ratio >= 2
+
+
 @out_of_reach
 def test_each_setting_has_its_own_code_and_compiles_once():
     model, x = cheaply(mlp()), torch.randn(512, 64)

@@ -66,9 +66,15 @@ class Rewrite:
             again = self._attend(read.need.attention)
             return self._alias(read.operand, self._add(operator.getitem, again, tensor.args[1]))
         if isinstance(read.need, Shape):
-            x = value(read.operand)
-            layout = self._size(read.operand), self._order(read.operand)
-            return self._add(aten.empty_permuted.default, *layout, dtype=x.dtype, device=x.device)
+            # Inductor cannot lower `empty_permuted`, and has applied its decompositions by now.
+            x, size, order = (
+                value(read.operand),
+                self._size(read.operand),
+                self._order(read.operand),
+            )
+            dense = [size[dim] for dim in order]
+            empty = self._add(aten.empty.memory_format, dense, dtype=x.dtype, device=x.device)
+            return self._add(aten.permute.default, empty, [order.index(d) for d in range(x.ndim)])
         is_weight = tensor not in self._joint.from_data and tensor not in self._joint.overwritten
         if is_weight and tensor.target is CAST and is_input(tensor):
             tensor.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
