@@ -69,7 +69,7 @@ def guesses(model: nn.Module, test: Split) -> torch.Tensor:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=list(BLOCKS))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=["adam"])
     args: argparse.Namespace = parser.parse_args()

@@ -29,8 +29,9 @@ def mixed(device=None):
             BinarySeparableConv2d(32, 32, 3, 1, 1, shortcut=False),
             nn.Sequential(BinaryConv2d(32, 40, 1), nn.BatchNorm2d(40), nn.Hardtanh()),
             nn.MaxPool2d(2),
-            BinaryConv2d(40, 40, 3, padding=1, groups=40),
-            BinaryConv2d(40, 8, 3, padding=1),
+            BinaryConv2d(40, 160, 3, padding=1, groups=40),
+            BinaryConv2d(160, 8, 3, padding=1),
+            BinaryConv2d(8, 8, 3, padding=1),
             BinarySeparableConv2d(8, 8, 3, padding=1, binary_input=False),
         )
 
@@ -148,7 +149,7 @@ def test_random_sequences_agree(device):
 def test_only_bits_pass_where_no_float_is_needed():
     frozen = slimtorch.freeze(samples.scramble(mixed()))
     fused = frozen.plan.steps[2]
-    assert len(frozen.plan.steps) == 5
+    assert len(frozen.plan.steps) == 6
     specs = slimtorch.ops.stages.read_specs(fused.specs)
     assert [spec.has_cuts for spec in specs] == [False, False, True, True, True, True, False]
 
@@ -236,7 +237,9 @@ def test_a_frozen_model_is_traced_whole(device, how):
         traced = torch.compile(frozen, fullgraph=True, backend="aot_eager")
     else:
         program = torch.export.export(frozen, (x,), strict=how != "export")
-        assert str(program.graph).count("slimtorch.binary_chain") == 1
+        assert (
+            str(program.graph).count("slimtorch.binary_chain") == 3
+        )  # a padded dense layer takes two
         assert not program.constants
         traced = program.module()
     assert_equal(traced(x), frozen(x))

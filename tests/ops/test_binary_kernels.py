@@ -32,6 +32,9 @@ def test_the_stored_layout(backend):
     weight[1, 0, 0, 2] = weight[32, 0, 0, 0] = -1
     packed = stages.pack_weight(weight, stages.Spec(33, 33, 33, (1, 3)))
     assert packed.tolist() == [[0, 1], [0, 0], [2, 0]]
+    weight = torch.ones(1, 3, 2, 2, device=backend)
+    weight[0, 1, 1, 0] = -1
+    assert stages.pack_weight(weight, stages.Spec(3, 1, 1, (2, 2))).tolist() == [[1 << 7]]
 
 
 def test_random_convolutions(backend):
@@ -39,7 +42,10 @@ def test_random_convolutions(backend):
         rng = random.Random(seed)
         channels, dtype = rng.choice(samples.CHANNELS), rng.choice(FLOAT_DTYPES)
         kernel, options, size = samples.window(rng)
-        if seed % 2:
+        if seed % 5 == 0:
+            channels = rng.choice((3, 32, 96))
+            weight = torch.randn(rng.choice((1, 24)), channels, *kernel)
+        elif seed % 2:
             weight = torch.randn(channels * rng.choice((1, 1, 2, 5)), 1, *kernel)
             options["groups"] = channels
         else:

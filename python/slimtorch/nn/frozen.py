@@ -92,7 +92,7 @@ class FrozenLayer(nn.Module):
         return list(chain.read_stages(list(self.buffers()), self._specs))
 
     def forward(self, input: Tensor) -> Tensor:
-        run = chain.reference if self.binary_input else _weights_only
+        run = chain.any_chain if self.binary_input else _weights_only
         run = chain.binary_chain if self._has_kernels else run
         tensors = list(self._buffers.values())
         return _call(run, input, tensors, self._specs, self._casts, self._padding)

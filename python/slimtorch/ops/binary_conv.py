@@ -51,7 +51,7 @@ def _run(
 ) -> Tensor:
     stage = Stage(spec, None, stages.pack_weight(weight, spec), None).with_threshold(threshold)
     stage = stage.with_rows([] if bias is None else [bias])
-    run = chain.binary_chain if spec.has_kernel else chain.reference
+    run = chain.binary_chain if spec.has_kernel else chain.any_chain
     return run(x, stage.tensors(), stage.spec.flat(), dtype, planar)
 
 

@@ -1,8 +1,10 @@
 """A chain of binary stages as one op. Values pass between its stages as bits."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.ops import gpu_stages, signs, stages
@@ -70,10 +72,33 @@ def _run(
     return run
 
 
+def _any_sums(stage: Stage, bits: Tensor) -> Tensor:
+    """A dense convolution of whole words is a pointwise one of each window's words."""
+    spec = stage.spec
+    if spec.has_kernel:
+        return binary_chain(bits, [stage.weight], Spec(*spec[:8]).flat(), 0, False)
+    if spec.groups > 1 or spec.in_channels % 32:
+        return stages.float_sums(stage, bits)
+    flat, fills = (
+        Spec(spec.fan_in, spec.out_channels).flat(),
+        (0, -1) if any(spec.padding) else (0,),
+    )
+    sums = []
+    for fill in fills:  # padding of +1 and padding of -1 average to none
+        windows = F.pad(bits, (0, 0, *spec.padding), value=fill)
+        for axis, dilation in enumerate(spec.dilation):
+            span = dilation * (spec.kernel[axis] - 1) + 1
+            windows = windows.unfold(1 + axis, span, spec.stride[axis])[..., ::dilation]
+        words = windows.movedim(3, 5).flatten(3).contiguous()
+        sums.append(binary_chain(words, [stage.weight], flat, 0, False))
+    return sums[0].lerp_(sums[1], 0.5) if len(sums) > 1 else sums[0]
+
+
+any_chain = _run(signs.pack_signs, functools.partial(stages.reference, find_sums=_any_sums))
 reference = _run(signs.pack_signs, stages.reference)
 on_gpu = _run(signs.with_triton, gpu_stages.run)
 
-# Every stage must have a kernel. `reference` takes any.
+# Every stage must have a kernel. `any_chain` takes any.
 binary_chain = define(
     "binary_chain(Tensor x, Tensor[] tensors, int[] specs, int dtype, bool planar) -> Tensor",
     reference,

@@ -126,7 +126,7 @@ def as_floats(stored: Tensor | None) -> Tensor | None:
 
 def pack_weight(weight: Tensor, spec: Spec) -> Tensor:
     """(taps, words of out_channels) if depthwise, or else (words of fan_in, out_channels)."""
-    rows = weight.detach().reshape(spec.out_channels, spec.fan_in)
+    rows = weight.detach().permute(0, 2, 3, 1).reshape(spec.out_channels, spec.fan_in)
     rows = rows.t() if spec.is_depthwise else rows
     words: Tensor = signs.pack_signs(rows.contiguous()[None, None], None, None, False)[0][0, 0]
     return words if spec.is_depthwise else words.t().contiguous()
@@ -137,7 +137,7 @@ def unpack_weight(words: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
         rows = signs.unpack_signs(words, spec.out_channels, dtype).t()
     else:
         rows = signs.unpack_signs(words.t().contiguous(), spec.fan_in, dtype)
-    return rows.contiguous().view(spec.out_channels, -1, *spec.kernel)
+    return rows.contiguous().view(spec.out_channels, *spec.kernel, -1).permute(0, 3, 1, 2)
 
 
 def find_cuts(spec: Spec, is_negative: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
@@ -226,13 +226,24 @@ class Wanted(NamedTuple):
 Results = tuple[Tensor | None, Tensor | None]
 
 
-def reference(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
-    """bits, floats: the input, with its channels innermost. Returns the floats and the bits."""
+def float_sums(stage: Stage, bits: Tensor) -> Tensor:
     spec = stage.spec
     x = signs.unpack_signs(bits, spec.in_channels, torch.float32).permute(0, 3, 1, 2)
-    with without_autocast(x):
-        # A Winograd or FFT convolution is not exact.
-        sums = convolve(x, unpack_weight(stage.weight, spec, x.dtype), None, spec).round()
+    # A Winograd or FFT convolution is not exact.
+    return convolve(x, unpack_weight(stage.weight, spec, x.dtype), None, spec).round_()
+
+
+def reference(
+    stage: Stage,
+    bits: Tensor,
+    floats: Tensor | None,
+    wanted: Wanted,
+    find_sums: Callable[[Stage, Tensor], Tensor] = float_sums,
+) -> Results:
+    """bits, floats: the input, with its channels innermost. Returns the floats and the bits."""
+    spec = stage.spec
+    with without_autocast(bits):
+        sums = find_sums(stage, bits)
         if spec.has_cuts:
             assert stage.terms is not None
             *planes, flip = signs.to_bits(stage.terms, spec.out_channels)
