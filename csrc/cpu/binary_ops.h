@@ -40,17 +40,6 @@ inline bool is_channels_last(const Tensor& x) {
   return true;
 }
 
-inline Tensor new_channels_last(int64_t images, const Stage& s, ScalarType type) {
-  const int64_t sizes[] = {images, s.out_channels, s.y.out, s.x.out};
-  const int64_t strides[] = {s.pixels() * s.out_channels, 1, s.x.out * s.out_channels,
-                             s.out_channels};
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      4, sizes, strides, torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)),
-      aoti_torch_device_type_cpu(), 0, &handle));
-  return Tensor(handle);
-}
-
 inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, Ints specs, int64_t dtype,
                            bool planar) {
   STD_TORCH_CHECK(!specs.empty() && specs.size() % kSpecLength == 0, "specs must have ",
@@ -75,11 +64,13 @@ inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, Ints specs, in
 
   const Stage& last = chain.stages.back();
   const int64_t images = chain.images = x.size(0), height = last.y.out, width = last.x.out;
-  Tensor out =
-      last.cuts ? torch::stable::new_empty(x, {images, height, width, words_of(last.out_channels)},
-                                           ScalarType::Int)
-      : planar  ? torch::stable::new_empty(x, {images, last.out_channels, height, width}, type)
-                : new_channels_last(images, last, type);
+  using torch::headeronly::MemoryFormat;
+  const MemoryFormat layout = planar ? MemoryFormat::Contiguous : MemoryFormat::ChannelsLast;
+  Tensor out = last.cuts
+                   ? torch::stable::new_empty(
+                         x, {images, height, width, words_of(last.out_channels)}, ScalarType::Int)
+                   : torch::stable::empty({images, last.out_channels, height, width}, type, {},
+                                          x.device(), {}, layout);
   if (images == 0) return out;
   chain.to_planar = planar && !last.cuts && last.pixels() > 1;
   chain.input_bytes = x.numel() / images * x.element_size();

@@ -65,7 +65,7 @@ class Chain {
       if (s.is_depthwise) s.weight = cyclic(s.weight, s.fan_in, words);
       if (s.cuts) s.cuts = cyclic(s.cuts, s.planes + 1, words);
       scratch_words_ = std::max(scratch_words_, scratch_words(s));
-      values_ += s.pixels() * s.out_channels;
+      values_ += s.pixels() * std::max(s.in_channels, s.out_channels);
     }
   }
 

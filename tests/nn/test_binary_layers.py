@@ -55,8 +55,8 @@ def test_any_shape_and_its_gradients(device, shape, options, layout):
     assert_equal(found, exact(*operands, **options))
     assert found.is_contiguous(memory_format=layout)
     plain = F.conv2d(*map(straight_through, operands[:2]), operands[2], **options)
-    grad = torch.randn_like(found)
-    torch.testing.assert_close(*(torch.autograd.grad(y, operands, grad) for y in (found, plain)))
+    grad, results = torch.randn_like(found), (found.mul_(2), plain.mul_(2))
+    torch.testing.assert_close(*(torch.autograd.grad(y, operands, grad) for y in results))
 
 
 @pytest.mark.parametrize("wanted", range(3))

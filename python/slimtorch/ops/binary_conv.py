@@ -68,7 +68,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     x, weight, _, _, width, spec, ctx.gain, dtype, _ = inputs
     [ctx.spec], ctx.dtype = stages.read_specs(spec), FLOAT_DTYPES[dtype]
     ctx.planar = chain.is_planar(x)
-    ctx.set_materialize_grads(False)
     ctx.save_for_backward(weight, width, *output[1:])
 
 
@@ -88,7 +87,7 @@ def _convolution_backward(
 
 
 @once_differentiable
-def _backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     weight, width, bits, window = ctx.saved_tensors
     spec, dtype = ctx.spec, ctx.dtype
     for_x, for_weight, for_bias, for_threshold = ctx.needs_input_grad[:4]

@@ -66,7 +66,7 @@ def _run(
         if floats is None:
             assert bits is not None
             return bits
-        floats = floats.permute(0, 3, 1, 2)
+        floats = floats.permute(0, 3, 1, 2).detach()  # autograd would guard a view from changes
         return floats.clone(memory_format=torch.contiguous_format) if planar else floats
 
     return run
@@ -79,12 +79,8 @@ def _any_sums(stage: Stage, bits: Tensor) -> Tensor:
         return binary_chain(bits, [stage.weight], Spec(*spec[:8]).flat(), 0, False)
     if spec.groups > 1 or spec.in_channels % 32:
         return stages.float_sums(stage, bits)
-    flat, fills = (
-        Spec(spec.fan_in, spec.out_channels).flat(),
-        (0, -1) if any(spec.padding) else (0,),
-    )
-    sums = []
-    for fill in fills:  # padding of +1 and padding of -1 average to none
+    flat, sums = Spec(spec.fan_in, spec.out_channels).flat(), []
+    for fill in (0, -1) if any(spec.padding) else (0,):  # paddings of +1 and -1 average to none
         windows = F.pad(bits, (0, 0, *spec.padding), value=fill)
         for axis, dilation in enumerate(spec.dilation):
             span = dilation * (spec.kernel[axis] - 1) + 1
