@@ -127,7 +127,7 @@ def sign(x: Tensor) -> Tensor:
 
 def straight_through(weight: Tensor, gain: float) -> Tensor:
     """The signs of a weight, with the gradient that `binary_conv` gives it."""
-    if not (weight.requires_grad and torch.is_grad_enabled()):
+    if not (weight.requires_grad and torch.is_grad_enabled()) or torch.onnx.is_in_onnx_export():
         return sign(weight)
     passed = torch.where(weight.abs() <= 1, weight, 0) * gain
     return sign(weight) + (passed - passed.detach())
