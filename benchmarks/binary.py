@@ -27,7 +27,7 @@ from benchmarks import harness
 Run = Callable[[], object]
 Row = dict[str, object]
 
-SHAPES = ["256x28", "512x14", "1024x7", "300x19"]
+SHAPES = ["256x28", "256x14", "512x14", "1024x7", "300x19", "64x56"]
 BLOCKS = 4
 
 
@@ -158,7 +158,7 @@ def depthwise(x: Tensor, args: argparse.Namespace) -> Row:
     frozen: Any = slimtorch.freeze(layer)
     cut = frozen.stages()[0].with_cuts(lambda sums: sums < 0)
     bits = signs.pack_signs(signs.channels_innermost(x), None, None, False)[0]
-    operands = (bits, cut.tensors(), cut.spec.flat(), 0, False)
+    operands = (bits, cut.tensors(), cut.spec.text(), 0, False)
     found = signs.to_bits(chain.binary_chain(*operands)[:2], x.size(1)).permute(0, 3, 1, 2)
     expected = F.conv2d(sign(x[:2]), sign(layer.weight), padding=1, groups=x.size(1))  # type: ignore[arg-type]
     if not (torch.equal(frozen(x[:2]), expected) and torch.equal(found, expected < 0)):

@@ -24,9 +24,9 @@ def binary_calls(device):
     x, each = torch.randn(2, 40, 5, 4, device=device), torch.rand(40, device=device)
     block = slimtorch.nn.BinarySeparableConv2d(40, 40, 3, 1, 1, device=device)
     first, last = slimtorch.freeze(block).stages()
-    floats, specs = signs.channels_innermost(x), first.spec.flat() + last.spec.flat()
+    floats, specs = signs.channels_innermost(x), first.spec.text() + last.spec.text()
     bits, _ = signs.pack_signs(floats, None, None, False)
-    operands = (bits, floats, last.weight, last.terms, last.threshold, last.spec.flat(), 0)
+    operands = (bits, floats, last.weight, last.terms, last.threshold, last.spec.text(), 0)
     trained = (t.clone().requires_grad_() for t in (x, block.depthwise.weight.detach(), each, each))
     return {
         signs.pack_signs: (floats, each, each, True),
@@ -35,7 +35,7 @@ def binary_calls(device):
         binary_conv.binary_conv: (
             *trained,
             each,
-            block.depthwise.geometry()[1].flat(),
+            block.depthwise.geometry()[1].text(),
             3.0,
             0,
             True,

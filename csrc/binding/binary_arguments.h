@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <charconv>
+#include <string>
 
 #include "binary/args.h"
 #include "binding/arguments.h"
@@ -28,10 +30,22 @@ struct ChainArgs {
   void* out;
 };
 
-inline Spec spec_at(const Ints& specs, size_t index) {
-  Spec spec;
-  std::memcpy(&spec, specs.data() + index * kSpecLength, sizeof spec);
-  return spec;
+inline std::vector<Spec> read_specs(const std::string& text) {
+  std::vector<Spec> specs;
+  specs.reserve(text.size() / (2 * kSpecLength));
+  const char *at = text.c_str(), *const end = at + text.size();
+  do {
+    int64_t numbers[kSpecLength];
+    for (size_t i = 0; i < kSpecLength; ++i) {
+      const auto [next, error] = std::from_chars(at, end, numbers[i]);
+      STD_TORCH_CHECK(error == std::errc{} && *next == (i + 1 < kSpecLength ? ' ' : ';'),
+                      "specs must be ", kSpecLength, " numbers and a semicolon a stage, got '",
+                      text, "'");
+      at = next + 1;
+    }
+    std::memcpy(&specs.emplace_back(), numbers, sizeof numbers);
+  } while (at < end);
+  return specs;
 }
 
 inline ScalarType scalar_type_of(int64_t dtype) {
@@ -102,17 +116,17 @@ inline void check_bits(const Tensor& bits, int64_t channels) {
 }
 
 // The stages for an input of `height` by `width`, and the first one's threshold.
-inline void read_stages(ChainArgs& chain, const std::vector<Tensor>& tensors, const Ints& specs,
-                        int64_t height, int64_t width, const Tensor& peer) {
+inline void read_stages(ChainArgs& chain, const std::vector<Tensor>& tensors,
+                        const std::vector<Spec>& specs, int64_t height, int64_t width,
+                        const Tensor& peer) {
   size_t used = 0;
   const auto next = [&]() -> const Tensor& {
     STD_TORCH_CHECK(used < tensors.size(), "specs need more than ", used, " tensors");
     return tensors[used++];
   };
-  chain.stages.reserve(specs.size() / kSpecLength);
-  for (size_t i = 0; i < specs.size() / kSpecLength; ++i) {
-    const Spec spec = spec_at(specs, i);
-    Stage* before = i ? &chain.stages.back() : nullptr;
+  chain.stages.reserve(specs.size());
+  for (const Spec& spec : specs) {
+    Stage* before = chain.stages.empty() ? nullptr : &chain.stages.back();
     (before ? before->threshold : chain.threshold) =
         spec.has_threshold ? stored<float>("threshold", next(), spec.in_channels, peer) : nullptr;
     STD_TORCH_CHECK(!before || before->out_channels == spec.in_channels, "a stage that takes ",

@@ -40,13 +40,12 @@ inline bool is_channels_last(const Tensor& x) {
   return true;
 }
 
-inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, Ints specs, int64_t dtype,
+inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, std::string text, int64_t dtype,
                            bool planar) {
-  STD_TORCH_CHECK(!specs.empty() && specs.size() % kSpecLength == 0, "specs must have ",
-                  kSpecLength, " entries a stage, got ", specs.size());
+  const std::vector<Spec> specs = read_specs(text);
   check_rank("input", x, 4);
   const ScalarType type = scalar_type_of(dtype);
-  const int64_t channels = spec_at(specs, 0).in_channels;
+  const int64_t channels = specs[0].in_channels;
   ChainArgs chain{};
   chain.dtype = Dtype(dtype);
   chain.is_packed = x.scalar_type() == ScalarType::Int;

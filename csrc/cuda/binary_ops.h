@@ -7,11 +7,12 @@ namespace slimtorch::cuda {
 
 template <class Device>
 void binary_pointwise(Optional out, Optional out_bits, Tensor bits, Optional floats, Tensor weight,
-                      Optional terms, Optional threshold, Ints spec, int64_t dtype) {
-  check_length("spec", spec, kSpecLength);
-  check_bits(bits, spec_at(spec, 0).in_channels);
-  StageArgs a{stage_of(spec_at(spec, 0), bits.size(1), bits.size(2), weight,
-                       terms ? &*terms : nullptr, bits)};
+                      Optional terms, Optional threshold, std::string text, int64_t dtype) {
+  const std::vector<Spec> specs = read_specs(text);
+  check_length("spec", specs, 1);
+  check_bits(bits, specs[0].in_channels);
+  StageArgs a{
+      stage_of(specs[0], bits.size(1), bits.size(2), weight, terms ? &*terms : nullptr, bits)};
   STD_TORCH_CHECK(!a.is_depthwise && !a.skips() && !a.is_inner,
                   "the stage must be pointwise, of stride 1, and round its results");
   STD_TORCH_CHECK(a.has_shortcut == bool(floats), "floats go with a shortcut, and only with one");

@@ -48,7 +48,7 @@ def test_the_largest_kernel_and_one_past_it(device, kernel):
     spec = stages.Spec(2, 2, 2, kernel, before=(1, 0))
     weight = torch.tensor([1.0, -1.0], device=device).view(2, 1, 1, 1).expand(2, 1, *kernel)
     x = torch.ones(1, 2, *kernel, device=device)
-    found = chain.on_gpu(x, [stages.pack_weight(weight, spec)], spec.flat(), 0, True)
+    found = chain.on_gpu(x, [stages.pack_weight(weight, spec)], spec.text(), 0, True)
     sums = [kernel[1] * (kernel[0] - 1), kernel[1] * kernel[0]]
     assert found.flatten().tolist() == [*sums, *(-s for s in sums)]
 

@@ -137,10 +137,13 @@ def test_a_chain_refuses_tensors_that_do_not_fit():
     frozen = slimtorch.freeze(BinarySeparableConv2d(8, 8, 3))
     parts, x = frozen.stages(), torch.randn(1, 8, 5, 5)
     tensors = [tensor for stage in parts for tensor in stage.tensors()]
-    specs = [value for stage in parts for value in stage.spec.flat()]
+    specs = "".join(stage.spec.text() for stage in parts)
     for at, tensor in enumerate(tensors):
         with pytest.raises(RuntimeError, match=rf"must have {tensor.numel()} elements, got 0"):
             chain.binary_chain(x, [*tensors[:at], tensor[:0], *tensors[at + 1 :]], specs, 0, False)
+    for damaged in ("", specs[:-1], specs[:-4] + ";", specs.replace("8", "x")):
+        with pytest.raises(RuntimeError, match="specs must be 17 numbers"):
+            chain.binary_chain(x, tensors, damaged, 0, False)
     with pytest.raises(RuntimeError, match="need more than 5 tensors"):
         chain.binary_chain(x, tensors[:-1], specs, 0, False)
     with pytest.raises(RuntimeError, match="a shortcut needs floats of the output's dtype"):

@@ -23,7 +23,7 @@ class Chain:
             for name, buffer in owner._buffers.items()
         }
         self.places = [places[id(tensor)] for stage in parts for tensor in stage.tensors()]
-        self.specs = [value for stage in parts for value in stage.spec.flat()]
+        self.specs = "".join(stage.spec.text() for stage in parts)
         self.casts = parts[0].spec.has_threshold
 
     def tensors(self) -> list[Tensor | None]:
@@ -37,7 +37,7 @@ def _call(
     run: Callable[..., Tensor],
     input: Tensor,
     tensors: Sequence[Tensor | None],
-    specs: list[int],
+    specs: str,
     casts: bool,
     padding: Padding = None,
 ) -> Tensor:
@@ -51,7 +51,7 @@ def _call(
 
 
 def _weights_only(
-    x: Tensor, tensors: Sequence[Tensor], specs: list[int], dtype: int, planar: bool
+    x: Tensor, tensors: Sequence[Tensor], specs: str, dtype: int, planar: bool
 ) -> Tensor:
     x = x.to(FLOAT_DTYPES[dtype])
     for stage in chain.read_stages(tensors, specs):
@@ -76,7 +76,7 @@ class FrozenLayer(nn.Module):
         self.in_channels, self.out_channels = specs[0].in_channels, specs[-1].out_channels
         self.binary_input, self._padding = binary_input, padding
         self.trained_dtype = dtype
-        self._specs = [value for spec in specs for value in spec.flat()]
+        self._specs = "".join(spec.text() for spec in specs)
         self._casts = len(specs) > 1
         self._has_kernels = binary_input and all(spec.has_kernel for spec in specs)
         for prefix, stage in parts.items():

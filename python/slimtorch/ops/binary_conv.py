@@ -22,7 +22,7 @@ def _forward(
     bias: Tensor | None,
     threshold: Tensor | None,
     width: Tensor | None,
-    spec: Sequence[int],
+    spec: str,
     gain: float,
     dtype: int,
     rounds: bool,
@@ -52,12 +52,12 @@ def _run(
     stage = Stage(spec, None, stages.pack_weight(weight, spec), None).with_threshold(threshold)
     stage = stage.with_rows([] if bias is None else [bias])
     run = chain.binary_chain if spec.has_kernel else chain.any_chain
-    return run(x, stage.tensors(), stage.spec.flat(), dtype, planar)
+    return run(x, stage.tensors(), stage.spec.text(), dtype, planar)
 
 
 binary_conv = define(
     "binary_conv(Tensor x, Tensor weight, Tensor? bias, Tensor? threshold, Tensor? width, "
-    "int[] spec, float gain, int dtype, bool rounds) -> (Tensor, Tensor, Tensor)",
+    "str spec, float gain, int dtype, bool rounds) -> (Tensor, Tensor, Tensor)",
     _forward,
     _forward,
     _forward,
@@ -152,7 +152,7 @@ def convolve_signs(
     code = FLOAT_DTYPES.index(dtype)
     if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
         return _run(x, weight, bias, threshold, spec, code * rounds, chain.is_planar(x))
-    return binary_conv(x, weight, bias, threshold, width, spec.flat(), gain, code, rounds)[0]
+    return binary_conv(x, weight, bias, threshold, width, spec.text(), gain, code, rounds)[0]
 
 
 def pair(name: str, value: Sizes, least: int) -> Pair:

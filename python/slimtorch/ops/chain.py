@@ -11,11 +11,10 @@ from slimtorch.ops import gpu_stages, signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES, define
 from slimtorch.ops.stages import Results, Spec, Stage, Wanted, read_specs
 
-Ints = Sequence[int]
 Tensors = Sequence[Tensor]
 
 
-def read_stages(tensors: Tensors, specs: Ints) -> Iterator[Stage]:
+def read_stages(tensors: Tensors, specs: str) -> Iterator[Stage]:
     rest = iter(tensors)
     for spec in read_specs(specs):
         threshold = next(rest) if spec.has_threshold else None
@@ -39,8 +38,8 @@ def is_planar(x: Tensor) -> bool:
 def _run(
     pack: Callable[..., tuple[Tensor, Tensor]],
     run_stage: Callable[[Stage, Tensor, Tensor | None, Wanted], Results],
-) -> Callable[[Tensor, Tensors, Ints, int, bool], Tensor]:
-    def run(x: Tensor, tensors: Tensors, specs: Ints, dtype: int, planar: bool) -> Tensor:
+) -> Callable[[Tensor, Tensors, str, int, bool], Tensor]:
+    def run(x: Tensor, tensors: Tensors, specs: str, dtype: int, planar: bool) -> Tensor:
         """x: (images, channels, height, width) floats, or (images, height, width, words) bits.
 
         `tensors` and `specs` are those of each stage in turn, and `dtype` a place in FLOAT_DTYPES.
@@ -76,17 +75,17 @@ def _any_sums(stage: Stage, bits: Tensor) -> Tensor:
     """A dense convolution of whole words is a pointwise one of each window's words."""
     spec = stage.spec
     if spec.has_kernel:
-        return binary_chain(bits, [stage.weight], Spec(*spec[:8]).flat(), 0, False)
+        return binary_chain(bits, [stage.weight], Spec(*spec[:8]).text(), 0, False)
     if spec.groups > 1 or spec.in_channels % 32:
         return stages.float_sums(stage, bits)
-    flat, sums = Spec(spec.fan_in, spec.out_channels).flat(), []
+    text, sums = Spec(spec.fan_in, spec.out_channels).text(), []
     for fill in (0, -1) if any(spec.padding) else (0,):  # paddings of +1 and -1 average to none
         windows = F.pad(bits, (0, 0, *spec.padding), value=fill)
         for axis, dilation in enumerate(spec.dilation):
             span = dilation * (spec.kernel[axis] - 1) + 1
             windows = windows.unfold(1 + axis, span, spec.stride[axis])[..., ::dilation]
         words = windows.movedim(3, 5).flatten(3).contiguous()
-        sums.append(binary_chain(words, [stage.weight], flat, 0, False))
+        sums.append(binary_chain(words, [stage.weight], text, 0, False))
     return sums[0].lerp_(sums[1], 0.5) if len(sums) > 1 else sums[0]
 
 
@@ -96,7 +95,7 @@ on_gpu = _run(signs.with_triton, gpu_stages.run)
 
 # Every stage must have a kernel. `any_chain` takes any.
 binary_chain = define(
-    "binary_chain(Tensor x, Tensor[] tensors, int[] specs, int dtype, bool planar) -> Tensor",
+    "binary_chain(Tensor x, Tensor[] tensors, str specs, int dtype, bool planar) -> Tensor",
     reference,
     _run(signs.pack_signs, stages.new_results),
     on_gpu,

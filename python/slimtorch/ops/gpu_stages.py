@@ -1,7 +1,5 @@
 """Runs a stage on a GPU: a depthwise one in Triton, and a pointwise one on tensor cores."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,7 @@ def _pointwise_reference(
     weight: Tensor,
     terms: Tensor | None,
     threshold: Tensor | None,
-    spec: Sequence[int],
+    spec: str,
     dtype: int,
 ) -> None:
     wanted = Wanted(FLOAT_DTYPES[dtype], out is not None, out_bits is not None, threshold)
@@ -32,7 +30,7 @@ def _pointwise_reference(
 
 binary_pointwise = define(
     "binary_pointwise(Tensor(a!)? out, Tensor(b!)? out_bits, Tensor bits, Tensor? floats, "
-    "Tensor weight, Tensor? terms, Tensor? threshold, int[] spec, int dtype) -> ()",
+    "Tensor weight, Tensor? terms, Tensor? threshold, str spec, int dtype) -> ()",
     _pointwise_reference,
     writes_in_place,
 )
@@ -43,7 +41,7 @@ def _pointwise(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted
     bits = bits[:, :: spec.stride[0], :: spec.stride[1]].contiguous()
     tensors = (*results, bits, floats, stage.weight, stage.terms, wanted.threshold)
     binary_pointwise(
-        *tensors, spec._replace(stride=(1, 1)).flat(), FLOAT_DTYPES.index(wanted.dtype)
+        *tensors, spec._replace(stride=(1, 1)).text(), FLOAT_DTYPES.index(wanted.dtype)
     )
     return results
 

@@ -1,6 +1,7 @@
 """A stage is a binary convolution with what follows it. This is its description and reference."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from torch import Tensor
 from slimtorch.ops import signs
 
 MAX_FAN_IN = 2**22  # and the most channels, so that offsets within a tile take 32 bits
-_SPEC_LENGTH = 17
 CUTS = 4
 Pair = tuple[int, int]
 
@@ -32,9 +32,12 @@ class Spec(NamedTuple):
     has_threshold: bool = False
     terms: int = 0  # how many of shift, scale and slope it has, or CUTS
 
-    def flat(self) -> list[int]:
+    def text(self) -> str:
+        """As ops take it. The dispatcher passes a string far faster than a list of numbers."""
         pairs = (*self.kernel, *self.stride, *self.before, *self.after, *self.dilation)
-        return [int(value) for value in (*self[:3], *pairs, *self[8:])]
+        # `index` makes a compiler's symbol a constant.
+        numbers = [operator.index(int(n)) for n in (*self[:3], *pairs, *self[8:])]
+        return " ".join([str(number) for number in numbers]) + ";"
 
     @property
     def is_depthwise(self) -> bool:
@@ -80,15 +83,15 @@ class Spec(NamedTuple):
         return sides[0], sides[1]
 
 
-def _read_spec(flat: Sequence[int]) -> Spec:
-    a, b, groups, *pairs, shortcut, inner, threshold, terms = flat
+def _read_spec(text: str) -> Spec:
+    a, b, groups, *pairs, shortcut, inner, threshold, terms = map(int, text.split())
     kernel, stride, before, after, dilation = zip(pairs[::2], pairs[1::2], strict=True)
     flags = bool(shortcut), bool(inner), bool(threshold)
     return Spec(a, b, groups, kernel, stride, before, after, dilation, *flags, terms)
 
 
-def read_specs(flat: Sequence[int]) -> list[Spec]:
-    return [_read_spec(flat[at : at + _SPEC_LENGTH]) for at in range(0, len(flat), _SPEC_LENGTH)]
+def read_specs(text: str) -> list[Spec]:
+    return [_read_spec(part) for part in text.split(";")[:-1]]
 
 
 class Stage(NamedTuple):
