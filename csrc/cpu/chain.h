@@ -79,8 +79,9 @@ class Chain {
     const int64_t chunk =
         by_image ? std::clamp<int64_t>(cached, 1, ceil_div(a_.images, threads)) : a_.images;
     // Each thread has its kernels' scratch, and the buffers of its own chunk or of the shared one.
-    const int64_t scratch_bytes = ceil_div(4 * scratch_words_, 64) * 64;
-    const int64_t chunk_bytes = chunk * image_bytes;
+    // Pages lie between them, or one core's prefetcher would take lines that another is writing.
+    const int64_t scratch_bytes = ceil_div(4 * scratch_words_, 64) * 64 + kGapBytes;
+    const int64_t chunk_bytes = chunk * image_bytes + kGapBytes;
     const Tensor memory = torch::stable::new_empty(
         peer, {threads * scratch_bytes + (by_image ? threads : 1) * chunk_bytes}, ScalarType::Byte);
     char* const scratches = writable<char>(memory);
@@ -108,7 +109,8 @@ class Chain {
   }
 
  private:
-  static constexpr int64_t kCacheBytes = 256 << 10, kBandValues = 8192, kBandPixels = 64;
+  static constexpr int64_t kCacheBytes = 256 << 10, kGapBytes = 8192;
+  static constexpr int64_t kBandValues = 8192, kBandPixels = 64;
   // A pass reads one buffer of floats and one of bits, and fills up to two and three more.
   enum Slot { kFloats = 0, kBits = 3, kInput = 7, kOutput, kNowhere };
 
