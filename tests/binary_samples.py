@@ -14,6 +14,11 @@ SPECIAL = (0.0, -0.0, 1e-45, -1e-45, 6e-8, -6e-8, 1e-39, -1e-39, float("inf"), -
 SPECIAL += (float("nan"), -float("nan"), 1.0, -1.0)
 
 
+def seeds(count, device):
+    """Fewer on a GPU, where each new shape compiles its kernels."""
+    return range(count // 16 if device == "cuda" else count)
+
+
 def sign(x):
     return torch.where(x < 0, -1.0, 1.0).double()
 

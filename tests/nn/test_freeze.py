@@ -37,7 +37,7 @@ def mixed(device=None):
 
 
 def test_random_blocks_agree_bit_for_bit(device):
-    for seed in range(80):
+    for seed in samples.seeds(80, device):
         rng = random.Random(seed)
         channels, dtype = rng.choice(samples.CHANNELS[:-1]), rng.choice(FLOAT_DTYPES)
         block, size = samples.block(rng, channels)
@@ -137,13 +137,13 @@ def random_sequence(rng):
 
 
 def test_random_sequences_agree(device):
-    saved = 0
-    for seed in range(120):
+    saved, seeds = 0, samples.seeds(120, device)
+    for seed in seeds:
         model = random_sequence(random.Random(seed)).to(device)
         frozen, x = slimtorch.freeze(model), torch.randn(2, 12, 8, 14, device=device)
         torch.testing.assert_close(frozen(x), model(x), rtol=1e-4, atol=1e-4, msg=f"seed {seed}")
         saved += len(frozen.plan.leaves) - len(frozen.plan.steps) if hasattr(frozen, "plan") else 0
-    assert saved > 3 * 120, "few calls were fused"
+    assert saved > 3 * len(seeds), "few calls were fused"
 
 
 def test_only_bits_pass_where_no_float_is_needed():

@@ -38,7 +38,7 @@ def test_the_stored_layout(backend):
 
 
 def test_random_convolutions(backend):
-    for seed in range(150):
+    for seed in samples.seeds(150, backend):
         rng = random.Random(seed)
         channels, dtype = rng.choice(samples.CHANNELS), rng.choice(FLOAT_DTYPES)
         kernel, options, size = samples.window(rng)
@@ -81,7 +81,7 @@ def test_all_bits_agreeing_do_not_overflow(backend, shape, value):
 
 
 def test_random_chains_match_the_reference(backend):
-    for seed in range(60):
+    for seed in samples.seeds(60, backend):
         rng = random.Random(seed)
         channels = rng.choice(samples.CHANNELS[:-2])
         first, size = samples.block(rng, channels)
