@@ -75,8 +75,11 @@ struct Values {
   SLIM_LANE void store(Bits* row, uint32_t at, uint32_t length) const {
     if constexpr (kAligned) {
       SLIM_UNROLL
-      for (int i = 0; i < kWords / kPiece; ++i)
-        if (at < length) reinterpret_cast<Part*>(row + at)[i] = parts[i];
+      for (int i = 0; i < kWords / 4; ++i) {
+        const uint32_t* w = parts[i].values;  // nvcc splits a plain store into words
+        if (at < length)
+          __stwb(reinterpret_cast<uint4*>(row + at) + i, uint4{w[0], w[1], w[2], w[3]});
+      }
     } else {
       SLIM_UNROLL
       for (int i = 0; i < kCount; ++i)

@@ -102,6 +102,7 @@ template <class T>
 T __ldg(const T* p) {
   return *p;
 }
+inline void __stwb(uint4* p, uint4 x) { *p = x; }
 template <class T>
 T atomicAdd(T* p, T x) {
   return (*p += x) - x;
