@@ -1,7 +1,9 @@
 #include "cuda/launch.h"
 
+#include <algorithm>
 #include <type_traits>
 
+#include "binary/cuda_kernels.cuh"
 #include "codec/cuda_kernels.cuh"
 #include "fields/cuda_kernels.cuh"
 #include "fixed/cuda_kernels.cuh"
@@ -46,6 +48,18 @@ template <class Args>
 void launch_fields(void (*kernel)(Args), int64_t count, int per_thread, void* stream,
                    const Args& args) {
   launch(kernel, blocks_for(count, kFieldThreads * per_thread), kFieldThreads, 0, stream, args);
+}
+
+// A warp unpacks its cuts once, so it takes several tiles if that leaves enough warps.
+template <class T, bool kAligned>
+void launch_pointwise(const StageArgs& args, int64_t pixels, void* stream) {
+  const int64_t words = words_of(args.out_channels);
+  const int64_t tiles = ceil_div(pixels, 8 * kLaneRows<T, kAligned>);
+  const PointwiseGrid grid{pixels, words,
+                           int(std::clamp<int64_t>(tiles * words / kBusyWarps, 1, 8))};
+  launch(pointwise_kernel<T, kAligned>,
+         blocks_for(ceil_div(tiles, grid.tiles) * words, kPointwiseWarps), kPointwiseThreads, 0,
+         stream, args, grid);
 }
 
 }  // namespace
@@ -110,6 +124,14 @@ void Launcher::spread(const SpreadArgs& args) const {
   with_float(args.dtype, [&](auto t) {
     launch(spread_kernel<decltype(t)>, blocks_for(args.channels, kLanes), kSpreadThreads,
            kSpreadBytes, stream, args);
+  });
+}
+
+void Launcher::pointwise(const StageArgs& args, int64_t pixels) const {
+  with_float_or_bool(args.dtype, [&](auto t) {
+    using T = decltype(t);
+    (is_aligned(args) ? launch_pointwise<T, true> : launch_pointwise<T, false>)(args, pixels,
+                                                                                stream);
   });
 }
 
