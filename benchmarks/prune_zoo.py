@@ -22,7 +22,8 @@ MODELS = [
     "tv:alexnet", "tv:convnext_tiny", "tv:densenet121", "tv:efficientnet_b0", "tv:googlenet",
     "tv:inception_v3", "tv:mnasnet1_0", "tv:mobilenet_v2", "tv:mobilenet_v3_large",
     "tv:regnet_y_400mf", "tv:resnet18", "tv:resnet50", "tv:resnext50_32x4d",
-    "tv:shufflenet_v2_x1_0", "tv:squeezenet1_1", "convnext_tiny", "cspdarknet53", "dla34", "dpn68",
+    "tv:shufflenet_v2_x1_0", "tv:squeezenet1_1", "tv:vgg16_bn",
+    "convnext_tiny", "cspdarknet53", "dla34", "dpn68",
     "ecaresnet26t", "ese_vovnet19b_dw", "fasternet_t0", "ghostnet_100", "hrnet_w18_small",
     "mixnet_s", "repvgg_a0", "res2net50_26w_4s", "resnest14d", "resnet50_gn", "resnetblur18",
     "resnetv2_50", "rexnet_100", "selecsls42", "skresnet18", "tresnet_m", "xception41",
@@ -35,7 +36,7 @@ def build(name: str) -> nn.Module:
     own = name.removeprefix("tv:")
     model: nn.Module = timm.create_model(name) if own == name else torchvision.models.get_model(own)
     for tensor in [*model.parameters(), *model.buffers()]:
-        if tensor.ndim == 1 and tensor.is_floating_point():
+        if tensor.squeeze().ndim == 1 and tensor.is_floating_point():
             tensor.uniform_(0.5, 1.0)
     return model.double().eval()
 

@@ -221,3 +221,19 @@ def test_the_slim_model_exports_to_onnx(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "slim.onnx")
     [out] = session.run(None, {session.get_inputs()[0].name: X.numpy()})
     torch.testing.assert_close(torch.from_numpy(out), slim(X))
+
+
+def with_binary_layers():
+    blocks = [slimtorch.nn.BinarySeparableConv2d(32, 32, 3, shortcut=False) for _ in range(2)]
+    return nn.Sequential(block(3, 16), block(16, 32), *blocks, conv(32, 8), conv(8, 2))
+
+
+def test_a_frozen_model_loads_into_one_frozen_on_the_meta_device(path):
+    frozen = slimtorch.freeze(pruned(with_binary_layers()))
+    assert [frozen[0][0].out_channels, frozen[1][0].out_channels] == [8, 32]
+    slimtorch.save(frozen, path)
+    with torch.device("meta"):
+        empty = slimtorch.freeze(with_binary_layers())
+    assert_same(frozen, slimtorch.load(empty, path), X)
+    with pytest.raises(ValueError, match="saved from another model"):
+        slimtorch.load(with_binary_layers(), path)

@@ -24,9 +24,11 @@ def cut(structure: Structure, removed: Mask, name: str | None, tensor: Tensor) -
             continue
         if not (kept := structure.kept(ids, removed)).all():
             rows = torch.from_numpy(np.nonzero(kept)[1]).view(len(kept), -1).to(tensor.device)
-            pieces = zip(result.chunk(len(rows)), rows, strict=False)
-            result = torch.cat([piece.index_select(dim, row) for piece, row in pieces])
-    return tensor if result is tensor else in_order(result, tensor.dim_order())
+            chunks = zip(result.chunk(len(rows)), rows, strict=False)
+            pieces = [chunk.index_select(dim, row) for chunk, row in chunks]
+            result = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    order = tensor.dim_order()
+    return result if result.dim_order() == order else in_order(result, order)
 
 
 def note_original(module: nn.Module, name: str, value: Any) -> None:

@@ -91,7 +91,7 @@ def _quiet() -> Iterator[None]:
 
 
 def trace(model: nn.Module, example: Example, training: bool = False) -> Trace:
-    copy = in_mode(scratch(model), training)
+    copy = in_mode(clone(model), training)  # export runs it on fake tensors
     inputs = example.map(lambda tensor: tensor.detach().clone())  # export merges repeated inputs
     try:
         with _quiet():
