@@ -124,12 +124,6 @@ class Scored(NamedTuple):
     gamma: Tensor | None = None
     beta: Tensor | None = None
 
-    def reference(self, power: int) -> Tensor:
-        scores = reference(self.weight, self.gamma, power)
-        if self.gamma is None or self.beta is None:
-            return scores
-        return scores.mul_(torch.special.ndtr(self.beta.to(scores.dtype) / self.gamma.abs()))
-
 
 class ModelScores:
     """The scores of many weights, end to end. A GPU takes one launch for each dtype."""
@@ -158,10 +152,20 @@ class ModelScores:
             for flat, like, rows, counts in batches.values()
         ]
 
+    def _reference(self, device: torch.device) -> Tensor:
+        norms, gammas, betas = [], [], []
+        for weight, gamma, beta in self._layers:
+            norms.append(norm := reference(weight, None, self._power).to(device))
+            gammas.append(torch.ones_like(norm) if gamma is None else gamma.to(device))
+            betas.append(torch.full_like(norm, math.inf) if beta is None else beta.to(device))
+        scores = torch.cat(norms)
+        scales = torch.cat(gammas).abs().to(scores.dtype)
+        return scores * scales * torch.special.ndtr(torch.cat(betas) / scales)
+
     def __call__(self) -> Tensor:
         first = self._layers[0].weight
         if not self._launches:
-            return torch.cat([own.reference(self._power).to(first.device) for own in self._layers])
+            return self._reference(first.device)
         from slimtorch.kernels.scores import model_scores_kernel
 
         out = first.new_empty(self._count, dtype=torch.float64)
