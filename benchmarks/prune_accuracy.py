@@ -24,6 +24,7 @@ PEERS: dict[str, dict[str, Any]] = {
 }
 OURS: dict[str, dict[str, Any]] = {
     "slimtorch": {},
+    "ramp": {},  # over half the epochs
     "plain-score": {"score": slimtorch.filter_scores},
     "l2-only": {"score": lambda weight, gamma: weight.flatten(1).norm(dim=1)},
     "gamma-only": {"score": lambda weight, gamma: gamma.abs()},
@@ -56,9 +57,10 @@ def run(args: argparse.Namespace, data: cifar.Split, seed: int, name: str) -> tu
     """The trained model, and how many filters came back."""
     x, method = images.normalise(data[0][:1]), name.removeprefix("scratch-")
     if method == name:
-        model, epochs, ramp = pretrained(args, data, seed), args.epochs, 1
+        model, epochs = pretrained(args, data, seed), args.epochs
     else:
-        model, epochs, ramp = untrained(args, seed), 2 * args.epochs, args.epochs
+        model, epochs = untrained(args, seed), 2 * args.epochs
+    ramp = max(epochs // 2, 1) if name in ("ramp", "scratch-slimtorch") else 1
     torch.manual_seed(1000 + seed)
     if method in OURS:
         pruner = slimtorch.FilterPruner(model, (x,), macs=SHARE, ramp=ramp, **OURS[method])

@@ -1,4 +1,4 @@
-"""slimtorch: train PyTorch models in a fraction of their activation memory."""
+"""slimtorch: activation compression, filter pruning and binary layers for PyTorch."""
 
 from slimtorch import nn
 from slimtorch.activations.checkpointing import checkpoint
