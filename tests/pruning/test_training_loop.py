@@ -58,8 +58,23 @@ def test_filters_come_back_behind_a_relu(kind):
     result = pruner.step()
     after = torch.cat([zeroed(model[i][0]) for i in (0, 1)])
     assert result.came_back == (before & ~after).sum() > 0
-    assert result.retired == (before & after).sum()
+    assert result.retired == after.sum()
     assert f"{result.came_back} came back" in repr(result)
+
+
+@pytest.mark.parametrize("target", [{"rate": 0.5}, {"rate": None, "macs": 0.5}])
+@pytest.mark.parametrize(("ramp", "patience"), [(1, 0), (1, 1), (3, 1), (2, 3)])
+def test_the_choice_settles_however_the_scores_move(target, ramp, patience):
+    model, optimizer, pruner = setup(
+        ramp=ramp, patience=patience, score=lambda w, g: torch.rand_like(g), **target
+    )
+    choices = []
+    for _ in range(ramp + patience + 2):
+        train(model, optimizer)
+        pruner.step()
+        choices.append(torch.cat([zeroed(model[i][0]) for i in (0, 1)]).tolist())
+    assert choices[-3] == choices[-2] == choices[-1]
+    assert not patience or choices[-4] != choices[-3]
 
 
 @pytest.mark.parametrize("closure", [False, True])

@@ -72,7 +72,8 @@ class FilterPruner:
     p: As in `filter_scores`.
     score: A function of (weight, gamma), such as `filter_scores`. The default is that one times the
         chance that the channel passes the ReLU behind its norm.
-    patience: How many chances a zeroed filter has to come back; None for no end.
+    patience: How many chances a zeroed filter has to come back; None for no end. The choice is
+        held from step `ramp + patience` on.
     restart: The share of its old values from which it trains again; 0 to regrow from zero.
     """
 
@@ -140,14 +141,16 @@ class FilterPruner:
         masks = self._masks
         bound = masks.bound()
         before = ages = masks.ages
+        self._steps += 1
         if not self._held and self._layout.scored:
             masks.wake(bound, 1)  # if no optimizer has
-            progress = 1 - max(1 - (self._steps + 1) / self._ramp, 0) ** 3
+            progress = 1 - max(1 - self._steps / self._ramp, 0) ** 3
             chosen = self._selection.choose(self._scores(bound), ages > masks.patience, progress)
-            ages = (ages + 1) * chosen
+            # Else filters may displace each other for ever, and the last step cuts some in use.
+            self._held = self._steps >= self._ramp + masks.patience
+            ages = (torch.full_like(ages, FOREVER) if self._held else ages + 1) * chosen
             if self._ranks is not None:
                 dist.broadcast(ages, group=self._ranks, group_src=0)
-        self._steps += 1
         masks.any_retired |= self._steps > masks.patience
         masks.erase(bound, ages)
         return StepResult(before, ages, masks.patience, self._layout.filter_units)
