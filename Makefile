@@ -1,5 +1,5 @@
 # `make demo` and `make test` build their own environment in .venv.
-# `make gpu` installs nothing: it uses the packages that PYTHON has.
+# `make gpu` installs nothing: it uses the packages that PYTHON has. Its last line needs Torch-Pruning.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin

@@ -34,8 +34,9 @@ class Masks:
             self.ages = self.ages.to(self._bound.device)
         return self._bound
 
-    def erase(self, bound: Bound, ages: Tensor) -> None:
-        rested = bound.eraser.erase(ages, self.patience)
+    def erase(self, bound: Bound, ages: Tensor, held: bool) -> None:
+        """Once the choice is `held` no unit rests, so a GPU needs no buffer for their values."""
+        rested = bound.eraser.erase(ages, 0 if held else self.patience)
         self.ages, self.rested = ages, rested if self._restart else {}
 
     def wake(self, bound: Bound, share: float) -> None:

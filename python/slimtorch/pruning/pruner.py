@@ -141,18 +141,19 @@ class FilterPruner:
         masks = self._masks
         bound = masks.bound()
         before = ages = masks.ages
-        self._steps += 1
+        steps = self._steps + 1
         if not self._held and self._layout.scored:
             masks.wake(bound, 1)  # if no optimizer has
-            progress = 1 - max(1 - self._steps / self._ramp, 0) ** 3
+            progress = 1 - max(1 - steps / self._ramp, 0) ** 3
             chosen = self._selection.choose(self._scores(bound), ages > masks.patience, progress)
             # Else filters may displace each other for ever, and the last step cuts some in use.
-            self._held = self._steps >= self._ramp + masks.patience
+            self._held = steps >= self._ramp + masks.patience
             ages = (torch.full_like(ages, FOREVER) if self._held else ages + 1) * chosen
             if self._ranks is not None:
                 dist.broadcast(ages, group=self._ranks, group_src=0)
-        masks.any_retired |= self._steps > masks.patience
-        masks.erase(bound, ages)
+        self._steps = steps
+        masks.any_retired |= steps > masks.patience
+        masks.erase(bound, ages, self._held)
         return StepResult(before, ages, masks.patience, self._layout.filter_units)
 
     def hold(self) -> None:
@@ -161,7 +162,7 @@ class FilterPruner:
             self.step()
         masks, self._held = self._masks, True
         masks.any_retired = True
-        masks.erase(masks.bound(), masks.ages.clamp(max=1) * FOREVER)
+        masks.erase(masks.bound(), masks.ages.clamp(max=1) * FOREVER, held=True)
 
     def _removed(self) -> Mask:
         return self._masks.ages.cpu().numpy()[:-1] > 0
