@@ -16,7 +16,7 @@ from torch import nn
 from tqdm import trange
 
 from benchmarks import harness, images
-from benchmarks.accuracy import BATCH, Split, load
+from benchmarks.cifar import BATCH, Split, load
 
 WIDTHS = (64, 128, 128, 256, 256)
 
