@@ -16,7 +16,7 @@ from torch import nn
 from tqdm import trange
 
 from benchmarks import harness, images
-from benchmarks.cifar import BATCH, Split, load
+from benchmarks.cifar import BATCH, Split, splits
 
 WIDTHS = (64, 128, 128, 256, 256)
 
@@ -73,9 +73,7 @@ def main() -> None:
     parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=list(BLOCKS))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=["adam"])
     args: argparse.Namespace = parser.parse_args()
-    if args.data is None:
-        parser.error("--data is required")
-    data, test = (load(args.data / split, args.device) for split in ("train", "test"))
+    data, test = splits(parser, args)
     rows = harness.Rows("binary-accuracy", args)
     for block, optimizer in itertools.product(args.blocks, args.optimizers):
         torch.manual_seed(0)

@@ -56,8 +56,8 @@ def run(
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--epochs", type=int, nargs="+", default=[2, 3, 4, 8])
-    parser.add_argument("--seeds", type=int, default=3, help="how many")
+    parser.add_argument("--epochs", type=int, nargs="+", default=[2, 3, 6])
+    parser.add_argument("--seeds", type=int, default=2, help="how many")
     args = parser.parse_args()
     data, test = cifar.splits(parser, args)
     rows = harness.Rows("prune-loop", args)
