@@ -6,14 +6,22 @@ BIN := $(VENV)/bin
 SOURCES := setup.py $(shell find csrc -type f)
 DATA_OPTION := $(if $(DATA),--data "$(DATA)")
 WEIGHTS ?= random
+BUILDS := tests/test_machine_code.py tests/test_package.py tests/test_sanitizers.py
 
-.PHONY: demo test lint gpu clean
+.PHONY: demo test test-builds test-others lint gpu clean
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo $(DATA_OPTION)
 
+# The tests that compile run beside the others, whose idle threads must then not spin.
 test: lint
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --no-print-directory -j2 -O test-builds test-others
+
+test-builds:
+	$(BIN)/python -m pytest $(BUILDS)
+
+test-others:
+	$(BIN)/python -m pytest $(addprefix --ignore=,$(BUILDS))
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .
