@@ -8,7 +8,7 @@ import pytest
 import slimtorch
 import torch
 from prunable import block, conv, perturbed, train
-from slimtorch.ops import erase, launching, scores
+from slimtorch.ops import erase, grouping, scores
 from torch import nn
 from triton_code import compile_for_sm90
 
@@ -24,7 +24,7 @@ def kernels(monkeypatch):
     def use(on):
         for module in erase, scores:
             monkeypatch.setattr(
-                module, "has_kernels", lambda tensors: on and all(map(launching.is_dense, tensors))
+                module, "has_kernels", lambda tensors: on and all(map(grouping.is_dense, tensors))
             )
 
     use(True)

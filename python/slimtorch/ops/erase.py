@@ -15,7 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slimtorch.ops.launching import has_kernels, memory_order, upload, work_list
+from slimtorch.ops.grouping import memory_order
+from slimtorch.ops.launching import has_kernels, upload, work_list
 
 
 class Sliced(NamedTuple):

@@ -7,6 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from slimtorch.ops.grouping import is_dense
+
 
 def has_kernels(tensors: Sequence[Tensor]) -> bool:
     """Whether all are dense and on one GPU."""
@@ -14,15 +16,6 @@ def has_kernels(tensors: Sequence[Tensor]) -> bool:
         tensor.is_cuda and tensor.device == tensors[0].device and is_dense(tensor)
         for tensor in tensors
     )
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions, outermost first. `Tensor.dim_order` takes five times as long."""
-    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.permute(memory_order(tensor)).is_contiguous()
 
 
 def upload(values: ArrayLike, device: torch.device) -> Tensor:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from slimtorch.checks import check_choice
-from slimtorch.ops.launching import has_kernels, memory_order, upload, work_list
+from slimtorch.ops.grouping import memory_order
+from slimtorch.ops.launching import has_kernels, upload, work_list
 from slimtorch.ops.library import define
 
 MAX = 0  # the power that stands for the maximum
