@@ -8,6 +8,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models import vgg
 
 RESNET50 = "resnet50.a1_in1k"
 
@@ -70,18 +71,33 @@ class _Block(nn.Module):
         return self.activation(self.body(x) + shortcut)
 
 
-def cifar_resnet(activation: nn.Module, depth: int = 20, project: bool = False) -> nn.Module:
-    """The CIFAR-10 network of He et al. Shortcuts that widen are zero-padded, or else projected."""
-    widths = [16] + [width for width in (16, 32, 64) for _ in range(depth // 6)]
+def _residual(widths: list[int], activation: nn.Module, project: bool) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(3, 16, 3, padding=1, bias=False),
-        nn.BatchNorm2d(16),
+        nn.Conv2d(3, widths[0], 3, padding=1, bias=False),
+        nn.BatchNorm2d(widths[0]),
         activation,
         *(_Block(*pair, activation, project) for pair in itertools.pairwise(widths)),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        nn.Linear(64, 10),
+        nn.Linear(widths[-1], 10),
     )
+
+
+def cifar_resnet(activation: nn.Module, depth: int = 20, project: bool = False) -> nn.Module:
+    """The CIFAR-10 network of He et al. Shortcuts that widen are zero-padded, or else projected."""
+    widths = [16] + [width for width in (16, 32, 64) for _ in range(depth // 6)]
+    return _residual(widths, activation, project)
+
+
+def cifar_resnet18(width: int) -> nn.Module:
+    """ResNet-18 with a 3 x 3 stem and no pooling behind it. Full width is 64."""
+    return _residual([width * scale for scale in (1, 1, 1, 2, 2, 4, 4, 8, 8)], nn.ReLU(), True)
+
+
+def cifar_vgg11(width: int) -> nn.Module:
+    """VGG-11 with BatchNorm and a single `Linear`. Full width is 64."""
+    layers = [size if size == "M" else int(size) * width // 64 for size in vgg.cfgs["A"]]
+    return nn.Sequential(*vgg.make_layers(layers, True), nn.Flatten(), nn.Linear(8 * width, 10))
 
 
 if __name__ == "__main__":
