@@ -9,7 +9,7 @@ from slimtorch.nn.compression import (
     compress_output,
 )
 from slimtorch.nn.frozen import FrozenLayer, FrozenSequential
-from slimtorch.nn.separable import SeparableConv2d
+from slimtorch.nn.separable import SeparableBlock, SeparableConv2d
 
 __all__ = [
     "BinaryConv2d",
@@ -19,6 +19,7 @@ __all__ = [
     "CompressedTensor",
     "FrozenLayer",
     "FrozenSequential",
+    "SeparableBlock",
     "SeparableConv2d",
     "compress_gradient",
     "compress_output",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slimtorch.checks import check_integer
+from slimtorch.checks import check_choice, check_integer
 
 Size = int | tuple[int, int]
 
@@ -69,3 +69,21 @@ class SeparableConv2d(Separable):
 
     def forward(self, input: Tensor) -> Tensor:
         return self.pointwise(self.depthwise(input))
+
+
+class SeparableBlock(SeparableConv2d):
+    """A `SeparableConv2d` and, if `norm`, the BatchNorm behind it. `freeze` makes them one op."""
+
+    def __init__(self, *args: Any, norm: bool = True, **kwargs: Any) -> None:
+        check_choice("norm", norm, (True, False))
+        super().__init__(*args, **kwargs)
+        like = self.pointwise.weight
+        self.norm = (
+            nn.BatchNorm2d(self.out_channels, device=like.device, dtype=like.dtype)
+            if norm
+            else None
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        out = super().forward(input)
+        return out if self.norm is None else self.norm(out)
