@@ -2,10 +2,12 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+
+REPLACED = "_slimtorch_replaced"  # on a module: what stood in its place, and how it was made
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -13,17 +15,35 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
 
 
+def _kept_modules(module: nn.Module, replaced: Container[int]) -> Iterator[nn.Module]:
+    if id(module) not in replaced:
+        yield module
+        for child in module.children():
+            yield from _kept_modules(child, replaced)
+
+
 def clone(
-    model: nn.Module, values: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor
+    model: nn.Module,
+    values: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
+    replaced: Mapping[int, nn.Module] | None = None,
 ) -> nn.Module:
-    """New modules, whose parameters and buffers hold `values(name, detached tensor)`."""
-    memo: dict[int, object] = {}
+    """New modules, whose parameters and buffers hold `values(name, detached tensor)`.
+
+    `replaced` gives other modules for some, by their ids. Those take over the note `REPLACED`.
+    """
+    memo: dict[int, object] = dict(replaced or {})
+    kept = dict.fromkeys(_kept_modules(model, memo))
     for module in model.modules():
-        for attribute in vars(module).values():
-            # deepcopy refuses results of autograd, such as the weight that weight_norm leaves.
-            if isinstance(attribute, Tensor) and not attribute.is_leaf:
-                memo[id(attribute)] = attribute.detach().clone()
+        if id(module) in memo and REPLACED in vars(module):
+            vars(memo[id(module)]).setdefault(REPLACED, vars(module)[REPLACED])
+    for attribute in (value for module in kept for value in vars(module).values()):
+        # deepcopy refuses results of autograd, such as the weight that weight_norm leaves.
+        if isinstance(attribute, Tensor) and not attribute.is_leaf:
+            memo[id(attribute)] = attribute.detach().clone()
+    needed = {id(t) for m in kept for t in (*m._parameters.values(), *m._buffers.values())}
     for name, tensor in stored_tensors(model).items():
+        if id(tensor) not in needed:
+            continue
         new = values(name, tensor.detach())
         if isinstance(tensor, nn.Parameter):
             new = nn.Parameter(new, tensor.requires_grad)

@@ -20,11 +20,16 @@ def _zero_vector(walk: Walk, node: fx.Node, ids: Ids) -> None:
     walk.found.zero(str(walk.stored(node)), 0)
 
 
+def macs_of(layer: fx.Node, transposed: bool) -> int:
+    x, weight = layer.all_input_nodes[:2]
+    return math.prod(shape_of(x if transposed else layer)) * math.prod(shape_of(weight)[1:])
+
+
 def _weighted(walk: Walk, spatial: int, groups: int, transposed: bool) -> Flow:
     x, weight, found = walk.arg("input"), walk.arg("weight"), walk.found
     before, after, shape = shape_of(x), shape_of(walk.node), shape_of(weight)
     dim = len(after) - spatial - 1
-    macs = math.prod(before if transposed else after) * math.prod(shape[1:])
+    macs = macs_of(walk.node, transposed)
     if (given := _stored(walk, "weight", "bias")) is None or len(shape) != spatial + 2:
         walk.keep(x, reason := f"the weight of {walk.where} is computed")
         ids = walk.fixed(after[dim], reason)

@@ -15,6 +15,7 @@ from slimtorch.graph.tracing import Example, TraceError, trace
 from slimtorch.graph.walk import Axis, Findings, Layer, Mask, Walk
 from slimtorch.graph.widths import Width
 
+Copies = Ids | Mask  # how often each unit appears: 0 if it is removed
 Term = tuple[int, list[Ids]]  # a cost, which shrinks with each of up to two sets of channels
 
 
@@ -56,7 +57,10 @@ class Structure:
 
     def kept(self, ids: Ids, removed: Mask) -> Mask:
         """Which of these channels are left. `removed` has an entry for each unit."""
-        return ~np.append(removed, False)[self.units.of_id[ids]]
+        return self.copies_of(ids, ~removed) > 0
+
+    def copies_of(self, ids: Ids, copies: Copies) -> Ids:
+        return np.append(copies, 1)[self.units.of_id[ids]]
 
     def cost(self, measure: str, removed: Mask) -> int:
         return round(

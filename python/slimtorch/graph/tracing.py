@@ -19,6 +19,19 @@ class TraceError(RuntimeError):
     """The model does not run on the example inputs, or torch.export cannot trace it."""
 
 
+@contextlib.contextmanager
+def seeded(model: nn.Module, seed: int) -> Iterator[None]:
+    """Seeds the CPU and the model's GPUs, and puts their random state back after."""
+    gpus = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}
+    with torch.random.fork_rng(gpus):
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[i] for i in gpus),
+        ):
+            generator.manual_seed(seed)
+        yield
+
+
 @dataclass(frozen=True)
 class Example:
     args: tuple[Any, ...]
@@ -40,13 +53,7 @@ class Example:
     def run(self, model: nn.Module) -> Any:
         """Repeats exactly, and changes neither the inputs nor the random state."""
         inputs = self.map(torch.clone)
-        gpus = {tensor.device.index for tensor in model.parameters() if tensor.is_cuda}
-        with torch.random.fork_rng(gpus), torch.no_grad():
-            for generator in (
-                torch.default_generator,
-                *(torch.cuda.default_generators[i] for i in gpus),
-            ):
-                generator.manual_seed(0)
+        with seeded(model, 0), torch.no_grad():
             return model(*inputs.args, **inputs.kwargs)
 
 

@@ -93,6 +93,15 @@ class Findings:
         mask |= np.resize(where, mask.shape)
 
 
+def op_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0].rstrip("_")
+
+
+def paths_of(node: fx.Node) -> list[str]:
+    """The modules that are running, outermost first."""
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
+
+
 def shape_of(node: fx.Node) -> tuple[int, ...]:
     return tuple(node.meta["val"].shape)
 
@@ -109,7 +118,7 @@ def _is_static(node: fx.Node) -> bool:
 
 Result = Flow | list[Flow | None] | None
 Rule = Callable[["Walk"], Result]
-_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the graph's place in args
+REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the graph's place in args
 
 
 class Walk:
@@ -128,12 +137,11 @@ class Walk:
 
     @property
     def op(self) -> str:
-        return getattr(self.node.target, "__name__", "").partition(".")[0].rstrip("_")
+        return op_of(self.node)
 
     @property
     def paths(self) -> list[str]:
-        """The modules that are running, outermost first."""
-        return [path for path, _ in self.node.meta.get("nn_module_stack", {}).values()] or [""]
+        return paths_of(self.node)
 
     @property
     def where(self) -> str:
@@ -203,12 +211,12 @@ class Walk:
         for node in module.graph.nodes:
             if node.op == "call_function":
                 self.node = node
-                self._results[node] = self._region(module) if self.op in _REGIONS else self._call()
+                self._results[node] = self._region(module) if self.op in REGIONS else self._call()
         return tree_leaves(module.graph.output_node().args)
 
     def _region(self, module: fx.GraphModule) -> Result:
         """Code under no_grad or autocast is a graph of its own."""
-        graph, *operands = self.node.args[_REGIONS[self.op] :]
+        graph, *operands = self.node.args[REGIONS[self.op] :]
         inner: Any = module.get_submodule(graph.target)  # type: ignore[union-attr,arg-type]
         for node, operand in zip(inner.graph.find_nodes(op="placeholder"), operands, strict=True):
             for table in self._results, self._stored:

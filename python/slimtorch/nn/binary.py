@@ -129,68 +129,28 @@ def _normalised(norm: Any, sums: Tensor) -> Tensor:
 
 
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
+Half = tuple[Threshold | None, BinaryConv2d, nn.BatchNorm2d]
 
 
-class BinarySeparableConv2d(Separable):
-    """A trainable block that stands in for an `nn.Conv2d`, its BatchNorm and its activation.
+class Binary(nn.Module):
+    """Binary convolutions in turn, each with its threshold, norm and shortcut, and then a PReLU."""
 
-        h = depthwise_norm(depthwise(sign(x - depthwise_threshold))) + x
-        y = prelu(pointwise_norm(pointwise(sign(h - pointwise_threshold))) + h)
-
-    `shortcut=False` leaves out both additions, the PReLU and the second threshold, so that frozen
-    blocks pass only bits. `binary_input=False` leaves out the signs, so that only weights are
-    binary. The last norm holds a bias, whatever `bias` says. `activation` may be set to None.
-    """
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Size,
-        stride: Size = 1,
-        padding: Size | str = 0,
-        dilation: Size = 1,
-        groups: int = 1,
-        bias: bool = True,
-        padding_mode: str = "zeros",
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        depth_multiplier: int = 1,
-        binary_input: bool = True,
-        shortcut: bool = True,
-    ) -> None:
+    def _finish(self, binary_input: bool, shortcut: bool, factory: dict[str, Any]) -> None:
         check_choice("shortcut", shortcut, (True, False))
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        super().__init__(
-            functools.partial(BinaryConv2d, binary_input=binary_input, **factory),
-            in_channels, out_channels, depth_multiplier, groups, False, kernel_size=kernel_size,
-            stride=stride, padding=padding, dilation=dilation, padding_mode=padding_mode,
-        )  # fmt: skip
         self.binary_input, self.shortcut = binary_input, shortcut
-        inner = self.depthwise.out_channels
-        self.depthwise_threshold = Threshold(in_channels, **factory) if binary_input else None
-        self.depthwise_norm = nn.BatchNorm2d(inner, **factory)
-        self.pointwise_threshold = (
-            Threshold(inner, **factory) if binary_input and shortcut else None
-        )
-        self.pointwise_norm = nn.BatchNorm2d(out_channels, **factory)
-        is_bits_only = binary_input and not shortcut
-        self.activation = None if is_bits_only else nn.PReLU(out_channels, **factory)
+        channels, is_bits_only = self.halves()[-1][1].out_channels, binary_input and not shortcut
+        self.activation = None if is_bits_only else nn.PReLU(channels, **factory)
         if shortcut:  # which then carries more of the signal than the noisy convolutions do
-            for norm in (self.depthwise_norm, self.pointwise_norm):
+            for _, _, norm in self.halves():
                 nn.init.constant_(norm.weight, 0.3)
 
-    def halves(self) -> list[tuple[Threshold | None, BinaryConv2d, nn.BatchNorm2d]]:
-        return [
-            (self.depthwise_threshold, self.depthwise, self.depthwise_norm),
-            (self.pointwise_threshold, self.pointwise, self.pointwise_norm),
-        ]
+    def halves(self) -> list[Half]:
+        raise NotImplementedError
 
     def forward(self, input: Tensor) -> Tensor:
         x = binary_conv.batched(input)
         dtype, planar = binary_conv.output_dtype(x), chain.is_planar(x)
-        x = padded(x.to(dtype), self.depthwise.geometry()[0])
+        x = padded(x.to(dtype), self.halves()[0][1].geometry()[0])
         x = x.contiguous(memory_format=torch.channels_last)
         with stages.without_autocast(x):
             for threshold, conv, norm in self.halves():
@@ -233,3 +193,54 @@ class BinarySeparableConv2d(Separable):
 
     def extra_repr(self) -> str:
         return "" if self.shortcut else "shortcut=False"
+
+
+class BinarySeparableConv2d(Separable, Binary):
+    """A trainable block that stands in for an `nn.Conv2d`, its BatchNorm and its activation.
+
+        h = depthwise_norm(depthwise(sign(x - depthwise_threshold))) + x
+        y = prelu(pointwise_norm(pointwise(sign(h - pointwise_threshold))) + h)
+
+    `shortcut=False` leaves out both additions, the PReLU and the second threshold, so that frozen
+    blocks pass only bits. `binary_input=False` leaves out the signs, so that only weights are
+    binary. The last norm holds a bias, whatever `bias` says. `activation` may be set to None.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Size,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        depth_multiplier: int = 1,
+        binary_input: bool = True,
+        shortcut: bool = True,
+    ) -> None:
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        super().__init__(
+            functools.partial(BinaryConv2d, binary_input=binary_input, **factory),
+            in_channels, out_channels, depth_multiplier, groups, False, kernel_size=kernel_size,
+            stride=stride, padding=padding, dilation=dilation, padding_mode=padding_mode,
+        )  # fmt: skip
+        inner = self.depthwise.out_channels
+        self.depthwise_threshold = Threshold(in_channels, **factory) if binary_input else None
+        self.depthwise_norm = nn.BatchNorm2d(inner, **factory)
+        self.pointwise_threshold = (
+            Threshold(inner, **factory) if binary_input and shortcut else None
+        )
+        self.pointwise_norm = nn.BatchNorm2d(out_channels, **factory)
+        self._finish(binary_input, shortcut, factory)
+
+    def halves(self) -> list[Half]:
+        return [
+            (self.depthwise_threshold, self.depthwise, self.depthwise_norm),
+            (self.pointwise_threshold, self.pointwise, self.pointwise_norm),
+        ]

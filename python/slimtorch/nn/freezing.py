@@ -1,17 +1,18 @@
 """`freeze`: from trainable binary layers to frozen ones."""
 
-import copy
-
 import torch
 from torch import nn
 
 from slimtorch.checks import check_module
+from slimtorch.graph.copying import clone
 from slimtorch.nn import fusion
-from slimtorch.nn.binary import BinaryConv2d, BinarySeparableConv2d, folded
+from slimtorch.nn.binary import Binary, BinaryConv2d, folded
 from slimtorch.nn.frozen import FrozenLayer, is_hooked
 from slimtorch.ops import stages
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.stages import Stage
+
+FROZEN = (FrozenLayer,)
 
 
 def _stage(conv: BinaryConv2d, has_shortcut: bool = False, is_inner: bool = False) -> Stage:
@@ -24,27 +25,27 @@ def _frozen_conv(conv: BinaryConv2d) -> FrozenLayer:
     return FrozenLayer({"": stage}, conv.geometry()[0], conv.binary_input, conv.weight.dtype)
 
 
-def _frozen_block(block: BinarySeparableConv2d) -> FrozenLayer:
-    depthwise, pointwise = (
-        _stage(conv, block.shortcut, is_inner=conv is block.depthwise)
+def _frozen_block(block: Binary) -> FrozenLayer:
+    halves = block.halves()
+    first, last = halves[0][1], halves[-1][1]
+    *inner, outer = (
+        _stage(conv, block.shortcut, is_inner=conv is not last)
         .with_threshold(None if threshold is None else threshold.running()[0])
         .with_rows(folded(norm))
-        for threshold, conv, norm in block.halves()
+        for threshold, conv, norm in halves
     )
-    if block.binary_input and not block.shortcut:
-        rows = depthwise.rows()
-        depthwise = depthwise.with_cuts(lambda sums: stages.finish(sums, rows) < 0)
+    if inner and block.binary_input and not block.shortcut:
+        rows = inner[0].rows()
+        inner = [inner[0].with_cuts(lambda sums: stages.finish(sums, rows) < 0)]
     if block.activation is not None:
-        pointwise = pointwise.with_rows([*pointwise.rows(), block.activation.weight])
-    parts = {"depthwise_": depthwise, "pointwise_": pointwise}
-    return FrozenLayer(
-        parts, block.depthwise.geometry()[0], block.binary_input, block.pointwise.weight.dtype
-    )
+        outer = outer.with_rows([*outer.rows(), block.activation.weight])
+    parts = {"depthwise_": inner[0], "pointwise_": outer} if inner else {"": outer}
+    return FrozenLayer(parts, first.geometry()[0], block.binary_input, last.weight.dtype)
 
 
 def _check(name: str, layer: nn.Module, kind: type[nn.Module]) -> None:
     if type(layer).forward is not kind.forward or "forward" in vars(layer):
-        raise TypeError(f"cannot freeze {name}: it replaces {kind.__name__}'s forward")
+        raise TypeError(f"cannot freeze {name}: it replaces its class's forward")
     if any(map(is_hooked, layer.modules())):
         raise ValueError(f"cannot freeze {name}: it has forward hooks, which must be removed first")
     for parameter in layer.parameters():
@@ -61,8 +62,8 @@ def freeze(model: nn.Module) -> nn.Module:
     replaced: dict[int, nn.Module] = {}
 
     def visit(name: str, module: nn.Module) -> None:
-        if isinstance(module, BinarySeparableConv2d):
-            _check(name, module, BinarySeparableConv2d)
+        if isinstance(module, Binary):
+            _check(name, module, Binary)
             replaced[id(module)] = _frozen_block(module)
         elif isinstance(module, BinaryConv2d):
             _check(name, module, BinaryConv2d)
@@ -73,6 +74,7 @@ def freeze(model: nn.Module) -> nn.Module:
 
     with torch.no_grad():
         visit("model", model)
-        result = copy.deepcopy(model, replaced).eval().requires_grad_(False)
+        result = clone(model, lambda _, tensor: tensor.clone(), replaced).eval()
+        result.requires_grad_(False)
         fusion.fuse(result)
     return result

@@ -66,7 +66,7 @@ def _weights_only(
 
 
 class FrozenLayer(nn.Module):
-    """A frozen `BinaryConv2d` or `BinarySeparableConv2d`. docs/binary.md gives its buffers."""
+    """A frozen `BinaryConv2d` or binary block. docs/binary.md gives its buffers."""
 
     def __init__(
         self, parts: Mapping[str, Stage], padding: Padding, binary_input: bool, dtype: torch.dtype
@@ -77,7 +77,7 @@ class FrozenLayer(nn.Module):
         self.binary_input, self._padding = binary_input, padding
         self.trained_dtype = dtype
         self._specs = "".join(spec.text() for spec in specs)
-        self._casts = len(specs) > 1
+        self._casts = specs[0].has_threshold
         self._has_kernels = binary_input and all(spec.has_kernel for spec in specs)
         for prefix, stage in parts.items():
             for name in ("threshold", "weight", "terms"):

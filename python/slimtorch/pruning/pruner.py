@@ -213,10 +213,10 @@ class FilterPruner:
             trial = Trial(part, self._scope.example, structure, perturb=False)
             if fault := trial.fault(removed, zeroed=True):
                 raise RuntimeError(f"the zeroed filters cannot be removed: {fault}")
-        slim = scratch(resized(source, self._scope.path, structure, removed))
+        slim = scratch(resized(source, self._scope.path, structure, ~removed))
         names = {tensor: name for name, tensor in part.named_parameters()}
         moved: moving.Moved = {
-            old: (new, functools.partial(cut, structure, removed, names.get(old)))
+            old: (new, functools.partial(cut, structure, ~removed, names.get(old)))
             for old, new in zip(source.parameters(), slim.parameters(), strict=True)
         }
         for optimizer in optimizers:

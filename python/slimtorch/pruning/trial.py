@@ -95,7 +95,7 @@ class Trial:
         return value
 
     def _slim(self, removed: Mask) -> nn.Module:
-        return resized(self._model, "", self._structure, removed)
+        return resized(self._model, "", self._structure, ~removed)
 
     def _masked(self, removed: Mask) -> nn.Module:
         layout, ages = Layout(self._structure), np.append(removed, False).astype(np.int32)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from slimtorch.graph.copying import REPLACED
 from slimtorch.graph.resizing import ORIGINAL, note_original, set_width
 from slimtorch.graph.widths import as_width, is_width_name
 
@@ -39,7 +40,7 @@ def _kind(module: nn.Module) -> str:
     return re.sub(r"^Sync|\dd$", "", name) if isinstance(module, _BatchNorm) else name
 
 
-def _describe(module: nn.Module) -> dict[str, Any]:
+def describe_module(module: nn.Module) -> dict[str, Any]:
     own, original = vars(module), vars(module).get(ORIGINAL, {})
     widths = {
         name: _plain(value)
@@ -56,16 +57,20 @@ def _describe(module: nn.Module) -> dict[str, Any]:
 
 
 def describe(model: nn.Module) -> Description:
-    return {path: _describe(module) for path, module in model.named_modules()}
+    return {
+        path: describe_module(module)
+        | ({"replaced": note} if (note := vars(module).get(REPLACED)) else {})
+        for path, module in model.named_modules()
+    }
 
 
-def _check_module(path: str, saved: dict[str, Any], module: nn.Module) -> None:
+def check_module(path: str, saved: dict[str, Any], module: nn.Module) -> None:
     """Users may rename their own classes, so only torch's layers are known by name."""
 
     def differ(what: str, in_file: object, in_model: object) -> MismatchError:
         return MismatchError(f"{what} is {in_file} in the file and {in_model} in the model")
 
-    prefix, given = f"{path}." if path else "", _describe(module)
+    prefix, given = f"{path}." if path else "", describe_module(module)
     is_torchs = type(module).__module__.startswith("torch.nn") and not module._modules
     if is_torchs and saved["class"] != given["class"]:
         raise differ(path or "the model", f"a {saved['class']}", f"a {given['class']}")
@@ -92,7 +97,7 @@ def check(saved: Description, model: nn.Module) -> None:
     for path in saved | given:
         if path not in saved or path not in given:
             raise MismatchError(f"only the {'file' if path in saved else 'model'} has {path}")
-        _check_module(path, saved[path], given[path])
+        check_module(path, saved[path], given[path])
 
 
 def restore(saved: Description, model: nn.Module) -> None:

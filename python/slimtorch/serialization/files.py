@@ -1,57 +1,59 @@
 """`save` and `load`: one safetensors file, with the structure in its metadata."""
 
+import itertools
 import json
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from slimtorch.graph.copying import clone, in_order, stored_tensors
 from slimtorch.graph.scope import unwrapped
-from slimtorch.serialization import description
+from slimtorch.serialization import atomic, description
+from slimtorch.serialization.outline import outline_of
 
-VERSION = 1
+VERSION = 2
 _KEY = "slimtorch"
 
 
-def _path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
-    if (file := Path(path)).is_dir():
-        raise IsADirectoryError(f"path must be a file, got the folder {file}")
-    return file
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
-def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the model's tensors and structure. The file appears whole or not at all."""
-    model, file = unwrapped("model", model), _path(path).resolve()
-    if not file.parent.is_dir():
-        raise FileNotFoundError(f"path must be in a folder that exists, got {path}")
+def _metadata(model: nn.Module) -> dict[str, str]:
     tensors = stored_tensors(model)
-    if empty := next((n for n, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta), None):
-        raise ValueError(f"model must hold its weights, got none in {empty}")
     header = {
         "version": VERSION,
         "modules": description.describe(model),
         "orders": {name: t.dim_order() for name, t in tensors.items() if not t.is_contiguous()},
     }
+    return {_KEY: _compact(header)}
+
+
+def file_bytes(model: nn.Module) -> int:
+    """The size of the file that `save` would write, to a few bytes. The model may be on meta."""
+    index: dict[str, Any] = {"__metadata__": _metadata(model)}
+    end = 0
+    for name, tensor in sorted(stored_tensors(model).items(), key=lambda t: (-t[1].itemsize, t[0])):
+        offsets = end, (end := end + tensor.nbytes)
+        kind = "BF16" if tensor.dtype == torch.bfloat16 else "F32"
+        index[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": offsets}
+    return 8 + -(-len(_compact(index)) // 8) * 8 + end
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes the model's tensors and structure. The file appears whole or not at all."""
+    model, file = unwrapped("model", model), atomic.writable_path("path", path)
+    tensors = stored_tensors(model)
+    if empty := next((n for n, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta), None):
+        raise ValueError(f"model must hold its weights, got none in {empty}")
     # Copies, as safetensors refuses views of one storage.
     plain = {name: in_order(t.detach().cpu(), range(t.ndim)) for name, t in tensors.items()}
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".slimtorch-") as folder:
-        with open(draft := Path(folder, "draft"), "wb") as stream:
-            stream.write(
-                safetensors.torch.save(plain, {_KEY: json.dumps(header, separators=(",", ":"))})
-            )
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)
+    atomic.write(file, safetensors.torch.save(plain, _metadata(model)))
 
 
 def _why_unreadable(file: Path, error: Exception) -> str:
@@ -76,7 +78,22 @@ def _read(file: Path) -> tuple[str, dict[str, Tensor]]:
         raise ValueError(f"cannot load {file}: {_why_unreadable(file, error)}") from None
 
 
-def _build(model: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+def _device(original: nn.Module, name: str) -> torch.device:
+    """That of the tensor in the original, or of the nearest one to where it would be."""
+    module, found = original, _first_tensor(original)
+    for part in name.split("."):
+        if isinstance(module := getattr(module, part, None), Tensor | nn.Module):  # type: ignore[assignment]
+            nearer = module if isinstance(module, Tensor) else _first_tensor(module)
+            found = found if nearer is None else nearer
+    return torch.device("cpu") if found is None or found.is_meta else found.device
+
+
+def _first_tensor(module: nn.Module) -> Tensor | None:
+    return next(itertools.chain(module.parameters(), module.buffers()), None)
+
+
+def _build(original: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+    model, unsaved = outline_of(header["modules"], original), stored_tensors(original)
     description.check(header["modules"], model)
     own = stored_tensors(model)
     if odd := sorted(model.state_dict().keys() & (own.keys() ^ tensors.keys())):
@@ -84,7 +101,7 @@ def _build(model: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor])
 
     def value(name: str, old: Tensor) -> Tensor:
         if (new := tensors.get(name)) is None:
-            return old.clone()
+            return unsaved[name].detach().clone()
         path, _, key = name.rpartition(".")
         order = header["orders"].get(name, range(new.ndim))
         shape = header["modules"][path]["shapes"][key]
@@ -94,7 +111,7 @@ def _build(model: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor])
             raise description.MismatchError(
                 f"{name} is {new.dtype} in the file and {old.dtype} in the model"
             )
-        return in_order(new.to("cpu" if old.is_meta else old.device), order)
+        return in_order(new.to(_device(original, name)), order)
 
     loaded = clone(model, value)
     description.restore(header["modules"], loaded)
@@ -104,9 +121,10 @@ def _build(model: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor])
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     """The saved model, built from a copy of the original `model`, whose weights do not matter.
 
-    It has the file's dtypes and layouts, and the original's mode and devices: the CPU for meta.
+    It is pruned, converted and frozen as that was. It has the file's dtypes and layouts, and the
+    original's mode and devices: the CPU for meta.
     """
-    model, file = unwrapped("model", model), _path(path)
+    model, file = unwrapped("model", model), atomic.file_path("path", path)
     text, tensors = _read(file)
     try:
         header = json.loads(text)
@@ -114,7 +132,14 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
             return _build(model, header, tensors)
     except description.MismatchError as error:
         raise ValueError(f"{file} was saved from another model: {error}") from None
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+    except (
+        LookupError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
         raise ValueError(f"cannot load {file}: its metadata is damaged ({error!r})") from error
     raise ValueError(
         f"cannot load {file}: it has format version {version}, and this slimtorch reads up to "

@@ -1,0 +1,1 @@
+"""Conversion of a trained CNN to separable and binary layers, zone by zone."""

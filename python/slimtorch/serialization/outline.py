@@ -1,0 +1,53 @@
+"""From an original model to one with the saved model's kinds of layers, and no new weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimtorch.graph.copying import REPLACED, clone
+from slimtorch.graph.resizing import note_original
+from slimtorch.nn.freezing import FROZEN, freeze
+from slimtorch.serialization.description import Description, MismatchError, check_module
+from slimtorch.serialization.replacements import replacement
+
+_FROZEN_NAMES = {kind.__name__ for kind in FROZEN}
+
+
+def _converted(saved: Description, model: nn.Module) -> nn.Module:
+    given, new = dict(model.named_modules(remove_duplicate=False)), {}
+    for path, entry in saved.items():
+        if (note := entry.get("replaced")) is None:
+            continue
+        if path not in given:
+            raise MismatchError(f"only the file has {path}")
+        if REPLACED not in vars(old := given[path]):
+            check_module(path, note["was"], old)
+            options: dict[str, Any] = note["options"]
+            if entry["class"] in _FROZEN_NAMES:  # it may have been pruned since
+                options = options | entry["widths"]
+            new[id(old)] = replacement(old, note["form"], options)
+    return clone(model, replaced=new) if new else model
+
+
+def _frozen(saved: Description, model: nn.Module) -> nn.Module:
+    """Layers that are fused must have their saved widths first."""
+    outline = clone(model, lambda _, tensor: tensor.to("meta"))
+    for path, module in outline.named_modules():
+        entry = saved.get(path, {})
+        for name, first in entry.get("original", {}).items():
+            buffers, parameters = module._buffers, module._parameters
+            tensor = (buffers | parameters).get(name)
+            if tensor is not None and list(tensor.shape) == first:
+                note_original(module, name, first)
+                resized = torch.empty(entry["shapes"][name], dtype=tensor.dtype, device="meta")
+                setattr(module, name, nn.Parameter(resized) if name in parameters else resized)
+    return freeze(outline.float())
+
+
+def outline_of(saved: Description, model: nn.Module) -> nn.Module:
+    is_frozen = any(entry["class"] in _FROZEN_NAMES for entry in saved.values())
+    converted = _converted(saved, model)
+    if is_frozen and not any(isinstance(module, FROZEN) for module in model.modules()):
+        return _frozen(saved, converted)
+    return converted
