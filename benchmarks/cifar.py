@@ -34,6 +34,20 @@ def augmented(x: Tensor) -> Tensor:
     ].movedim(3, 1)
 
 
+class Batches:
+    """An epoch of whole batches, shuffled and augmented."""
+
+    def __init__(self, data: Split) -> None:
+        self._x, self._y = data
+
+    def __len__(self) -> int:
+        return len(self._x) // BATCH
+
+    def __iter__(self) -> Iterator[Split]:
+        for batch in torch.randperm(len(self._x))[: len(self) * BATCH].view(-1, BATCH):
+            yield augmented(images.normalise(self._x[batch])), self._y[batch]
+
+
 def splits(parser: argparse.ArgumentParser, args: argparse.Namespace) -> tuple[Split, Split]:
     """--data holds train/CLASS/*.jpg and test/CLASS/*.jpg."""
     if args.data is None:
@@ -53,19 +67,18 @@ def train(
     context: AbstractContextManager[object] | None = None,
 ) -> Iterator[int]:
     """One cycle up to the optimizer's rate and down. Yields after each epoch."""
-    steps = len(data[0]) // BATCH
+    batches = Batches(data)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer,
         optimizer.defaults["lr"],
-        epochs * steps,
+        epochs * len(batches),
         pct_start=0.2,
         anneal_strategy="linear",
         cycle_momentum=False,
     )
     for epoch in trange(epochs):
         model.train()
-        for batch in torch.randperm(len(data[0]))[: steps * BATCH].view(steps, BATCH):
-            x, y = augmented(images.normalise(data[0][batch])), data[1][batch]
+        for x, y in batches:
             with context or contextlib.nullcontext():
                 loss = F.cross_entropy(model(x), y)
             optimizer.zero_grad()

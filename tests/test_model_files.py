@@ -124,7 +124,7 @@ def rewrite(path, change):
         (lambda p: p.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         (lambda p: torch.save(chain(8).state_dict(), p), "torch.save archive"),
         (lambda p: safetensors.torch.save_model(chain(8), str(p)), "save did not write it"),
-        (lambda p: rewrite(p, lambda h: h.update(version=2)), "version 2.*Upgrade"),
+        (lambda p: rewrite(p, lambda h: h.update(version=3)), "version 3.*Upgrade"),
         (lambda p: rewrite(p, lambda h: h.pop("modules")), "metadata is damaged"),
         (lambda p: rewrite(p, lambda h: h["orders"].update({"0.0.weight": [9]})), "damaged"),
     ],

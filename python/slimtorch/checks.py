@@ -27,6 +27,12 @@ def check_choice(name: str, value: object, options: Sequence[object]) -> int:
     return options.index(value)
 
 
+def check_function(name: str, value: object) -> None:
+    """Or None."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function, got {value!r}")
+
+
 def check_module(name: str, value: object) -> None:
     if not isinstance(value, nn.Module):
         raise TypeError(f"{name} must be an nn.Module, got {type(value).__name__}")

@@ -50,7 +50,8 @@ class Spec(NamedTuple):
     @property
     def has_kernel(self) -> bool:
         is_plain = self.groups == 1 and self.kernel == (1, 1)
-        return self.is_depthwise or (is_plain and self.before == self.after == (0, 0))
+        pools = self.has_shortcut and self.stride != (1, 1)
+        return self.is_depthwise or (is_plain and self.before == self.after == (0, 0) and not pools)
 
     @property
     def fan_in(self) -> int:

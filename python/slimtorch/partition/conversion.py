@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from slimtorch.graph.copying import clone
-from slimtorch.graph.tracing import TraceError, first_line
+from slimtorch.graph.tracing import first_line
 from slimtorch.layer_selectors import Selector
 from slimtorch.partition import weights
 from slimtorch.partition.reshaping import reshaped, without
 from slimtorch.partition.survey import Site, Survey
+from slimtorch.partition.watching import run_replaced
 from slimtorch.partition.zones import Choice, Options, choose, find_split, zones_of
 from slimtorch.serialization.replacements import replacement
 
@@ -59,13 +60,7 @@ class Conversion:
 
     def model(self) -> nn.Module:
         light, scope = self._model(Tensor.clone, weights.filled), self.survey.scope
-        try:
-            scope.example.run(scope.of(clone(light).eval()))
-        except Exception as error:
-            raise TraceError(
-                f"model fails once converted: {first_line(error)}\n"
-                "Keep the layers that it depends on with ignore=."
-            ) from error
+        run_replaced(scope.of(clone(light)), scope.example)
         return light
 
 

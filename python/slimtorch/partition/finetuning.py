@@ -1,7 +1,7 @@
 """`fine_tune`: the recipe that trains a converted model."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm.auto import tqdm
 
-from slimtorch.checks import check_integer, check_module, check_number
+from slimtorch.checks import check_choice, check_function, check_integer, check_module, check_number
 from slimtorch.graph.copying import clone
 from slimtorch.graph.scope import unwrapped
 from slimtorch.nn import BinaryConv2d
@@ -73,7 +73,7 @@ def _distillation(output: object, taught: object, distance: Loss) -> Tensor:
     return torch.stack([distance(*pair) for pair in pairs]).mean()
 
 
-def batches(loader: Collection[Any], model: nn.Module) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def batches(loader: Iterable[Any], model: nn.Module) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The model's arguments and the target, on its device. A batch of one part has no target."""
     device = next(model.parameters()).device
     for batch in loader:
@@ -105,7 +105,7 @@ def _training(model: nn.Module) -> Iterator[None]:
 def fine_tune(
     model: nn.Module,
     original: nn.Module | None,
-    loader: Collection[Any],
+    loader: Iterable[Any],
     epochs: int,
     *,
     lr: float = 0.01,
@@ -130,15 +130,15 @@ def fine_tune(
     teacher = None if original is None else clone(unwrapped("original", original)).eval()
     if original is not None and unwrapped("model", model) is unwrapped("original", original):
         raise ValueError("original must be the model before conversion, got model itself")
-    try:
-        steps = check_integer("epochs", epochs, 1) * check_integer("len(loader)", len(loader), 1)
-    except TypeError:
-        check_integer("epochs", epochs, 1)
-        raise TypeError(f"loader must have a length, got {type(loader).__name__}") from None
+    if not isinstance(loader, Sized):
+        raise TypeError(f"loader must have a length, got {type(loader).__name__}")
+    steps = check_integer("epochs", epochs, 1) * check_integer("len(loader)", len(loader), 1)
     if not 0 < check_number("lr", lr) < torch.inf:
         raise ValueError(f"lr must be above 0, got {lr!r}")
     if not 0 <= check_number("distillation", distillation) <= 1:
         raise ValueError(f"distillation must be from 0 to 1, got {distillation!r}")
+    check_choice("autocast", autocast, (None, torch.bfloat16, torch.float16))
+    check_function("loss", loss)
     if not any(group["params"] for group in groups):
         raise ValueError("model must have parameters that train, got none: is it frozen?")
     device = next(model.parameters()).device

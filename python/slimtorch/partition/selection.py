@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from tqdm.auto import tqdm
 
-from slimtorch.checks import check_integer, check_number
+from slimtorch.checks import check_function, check_integer, check_number
 from slimtorch.graph.tracing import seeded
 from slimtorch.layer_selectors import Selector
 from slimtorch.nn.freezing import freeze
@@ -106,8 +106,7 @@ def _candidates(
 
 def _check_scoring(data: object, folds: int, **functions: object) -> None:
     for name, function in functions.items():
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, got {function!r}")
+        check_function(name, function)
     given = [name for name, value in {"data": data, **functions}.items() if value is not None]
     if given != ["score"] and (data is None or "score" in given):
         raise ValueError(f"give either data or score, got {' and '.join(given) or 'neither'}")

@@ -135,8 +135,6 @@ class Survey:
                     site.end = site.end or "output"
 
     def _obstacle(self, module: Any, seen: Seen) -> str:
-        if self.name_of(module) in self.ignored:
-            return "ignored"
         if is_hooked(module):
             return "has forward hooks"
         if nn.utils.parametrize.is_parametrized(module):
@@ -149,6 +147,8 @@ class Survey:
         return "" if seen.calls else "is not called as a module"
 
     def _kind_obstacle(self, site: Site) -> str:
+        if site.name in self.ignored:
+            return "is ignored"
         kind = next((k for k in (nn.Conv2d, nn.Linear) if isinstance(site.module, k)), None)
         if kind is None:
             is_layer = isinstance(site.module, nn.modules.conv._ConvNd)
@@ -177,8 +177,8 @@ class Survey:
             site.obstacle, [norm, *others] = self._kind_obstacle(site), after[site.module]
             is_plain = isinstance(norm, _NORMS) and norm.affine and norm.track_running_stats
             if is_plain and not (others or site.obstacle) and before[norm] == {site.module}:
-                fits = isinstance(site.module, nn.Conv2d) and _ends_in_its_children(norm)
-                site.norm = norm if fits else None
+                fits = isinstance(site.module, nn.Conv2d) and self.name_of(norm) not in self.ignored
+                site.norm = norm if fits and _ends_in_its_children(norm) else None
         free = [site for site in self.sites if not site.obstacle]
         paths = {module: path for path, module in self._part.named_modules()}
         watched = [m for site in free for m in (site.module, site.norm) if m is not None]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from slimtorch.graph.copying import clone
-from slimtorch.graph.tracing import Example, in_mode, scratch
+from slimtorch.graph.tracing import Example, TraceError, first_line, in_mode, scratch
 
 
 @dataclass
@@ -54,13 +54,23 @@ class _Watcher(nn.Module):
         return out
 
 
+def run_replaced(model: nn.Module, example: Example) -> None:
+    try:
+        example.run(model.eval())
+    except Exception as error:
+        raise TraceError(
+            f"model fails once its layers are replaced: {first_line(error)}\n"
+            "Keep those that it depends on with ignore=."
+        ) from error
+
+
 def watch(model: nn.Module, example: Example, names: Iterable[str]) -> dict[str, Seen]:
     """Runs a copy in eval mode, then in training mode if the example allows that."""
     copy, seen = scratch(model), {name: Seen() for name in names}
     layers = {name: copy.get_submodule(name) for name in seen}
     watchers: dict[int, nn.Module] = {id(m): _Watcher(m, seen[n]) for n, m in layers.items()}
     watched = clone(copy, replaced=watchers)
-    example.run(watched.eval())
+    run_replaced(watched, example)
     with contextlib.suppress(Exception):
         example.run(in_mode(watched, True))
     return seen

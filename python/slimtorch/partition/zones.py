@@ -149,7 +149,9 @@ def choose(site: Site, zone: str, options: Options) -> Choice:
             f"model must be float32, bfloat16 or float16, got {layer.weight.dtype} in {site.name}"
         )
     arguments = _sizes(site) | {"binary_input": options.binary_input, "shortcut": options.shortcut}
-    if not _is_dense(layer):
+    # Only a depthwise kernel pools its shortcut, so a pointwise layer with a stride gets one.
+    is_strided = layer.weight.ndim == 4 and layer.weight.size(1) > 1 and layer.stride != (1, 1)
+    if not (_is_dense(layer) or (is_strided and options.shortcut)):
         return Choice(site, zone, "binary", "", arguments)
-    arguments["depth_multiplier"] = options.depth_multiplier
+    arguments["depth_multiplier"] = options.depth_multiplier if _is_dense(layer) else 1
     return Choice(site, zone, "binary separable", "", arguments)

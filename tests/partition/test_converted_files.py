@@ -1,0 +1,123 @@
+"""Converted models in files and in ONNX, and with the other two methods."""
+
+import json
+import random
+
+import onnx
+import onnxruntime
+import pytest
+import safetensors
+import safetensors.torch
+import slimtorch
+import torch
+from convertible import MODELS, X, assert_round_trip, residual, take_a_step, trained
+from prunable import chain, perturbed, task
+from toolkit import ROOT
+from torch import nn
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def pruned(model):
+    pruner = slimtorch.FilterPruner(model, (X,), rate=0.25)
+    pruner.step()
+    return pruner.finalize()
+
+
+def test_prune_convert_and_train_compressed(path):
+    slim = pruned(perturbed(residual(16, 32, 32)))
+    light, compression = slimtorch.convert(slim, X, split=2), slimtorch.compress_activations()
+    assert light[2].conv2.out_channels == 24
+    losses = slimtorch.fine_tune(light, None, [task(64)], 12, context=compression, progress=False)
+    assert losses[-1] < losses[0] / 2
+    assert compression.report().ratio > 4
+    for model in (light, slimtorch.freeze(light)):
+        assert_round_trip(model, residual(16, 32, 32).to("meta"), path)
+
+
+def test_pruning_after_conversion(path):
+    slim = pruned(slimtorch.convert(trained("plain"), X, split=4))
+    assert slim[1][0].pointwise.out_channels == 12
+    for model in (slim, slimtorch.freeze(slim)):
+        assert_round_trip(model, MODELS["plain"](), path)
+
+
+def test_a_loaded_model_saves_again_and_loads_into_its_own_kind(path):
+    model = trained("plain")
+    light = slimtorch.convert(model, X, split=2, shortcut=False)
+    loaded = assert_round_trip(light, light, path)
+    frozen = slimtorch.freeze(assert_round_trip(loaded, model, path))
+    for original in (model, light, frozen):
+        assert_round_trip(assert_round_trip(frozen, original, path), original, path)
+
+
+def test_devices_and_a_cast_after_freezing(path, device):
+    model = trained("plain").to(device)
+    frozen = slimtorch.freeze(slimtorch.convert(model, X.to(device), split=2)).half()
+    assert_round_trip(frozen, model, path, X.to(device).half())
+
+
+def sample_original():
+    return nn.Sequential(
+        *chain(4, 4, 8, 8)[:4], *MODELS["large head"]()[7:8], nn.Linear(512, 8), nn.Linear(8, 2)
+    )
+
+
+@pytest.mark.parametrize("name", ["converted-2", "frozen-2"])
+def test_files_of_version_2_load(name):
+    loaded = slimtorch.load(sample_original(), ROOT / f"tests/data/{name}.safetensors").eval()
+    x = torch.arange(192.0).view(1, 3, 8, 8).sin()
+    assert loaded(x).flatten().tolist() == pytest.approx([0, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("original", "message"),
+    [
+        (lambda: chain(8, 16, 32, 16, 16), r"shape of 2.0.weight is \[16, 16, 3, 3\] in the file"),
+        (lambda: chain(8, 16), "only the file has 2.0"),
+        (lambda: nn.Sequential(*MODELS["plain"](), nn.ReLU()), "only the model has 8"),
+    ],
+)
+def test_another_original_gets_the_difference(path, original, message):
+    slimtorch.save(slimtorch.freeze(slimtorch.convert(MODELS["plain"](), X, split=2)), path)
+    with pytest.raises(ValueError, match=f"another model: .*{message}"):
+        slimtorch.load(original(), path)
+
+
+def test_damaged_notes_give_a_value_error_or_a_model_that_runs(path):
+    model, rng, refused = MODELS["plain"](), random.Random(0), 0
+    slimtorch.save(slimtorch.freeze(slimtorch.convert(model, X, split=3)), path)
+    with safetensors.safe_open(path, "pt") as file:
+        text = file.metadata()["slimtorch"]
+    tensors = safetensors.torch.load(path.read_bytes())
+    for _ in range(60):
+        header = json.loads(text)
+        entry = header["modules"][f"{rng.randint(1, 4)}.0"]
+        note = entry["replaced"]
+        part = rng.choice([entry, entry["widths"], note, note["options"], note["options"]])
+        key = rng.choice([*part, "device", "kernel_size"])
+        part[key] = rng.choice([0, -1, 2, 17, 2**40, 2**70, 0.5, None, "binary", [], {}, True])
+        safetensors.torch.save_file(tensors, path, {"slimtorch": json.dumps(header)})
+        try:
+            loaded = slimtorch.load(model, path)
+        except ValueError:
+            refused += 1
+        else:
+            assert loaded(X).shape == (2, 4)
+    assert refused > 25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["residual", "large head"])
+def test_a_converted_model_agrees_in_onnx_runtime(name, tmp_path):
+    light = slimtorch.convert(trained(name), X, split=2)
+    take_a_step(light, X)
+    batch = {0: torch.export.Dim("batch")}
+    torch.onnx.export(light.eval(), (X,), file := tmp_path / "light.onnx", dynamic_shapes=[batch])
+    assert {node.domain for node in onnx.load(file).graph.node} == {""}
+    session, x = onnxruntime.InferenceSession(file), torch.randn(5, 3, 8, 8)
+    [out] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(out), light(x), rtol=1e-4, atol=1e-4)
