@@ -88,6 +88,22 @@ def train(
         yield epoch
 
 
+def train_in_bf16(model: nn.Module, data: Split, epochs: int) -> Iterator[int]:
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    autocast = torch.autocast(data[0].device.type, torch.bfloat16)
+    return train(model, sgd(model), data, epochs, autocast)
+
+
+def train_once(model: nn.Module, data: Split, epochs: int, file: Path) -> None:
+    """`file` keeps the weights for the next time."""
+    if not file.exists():
+        list(train_in_bf16(model, data, epochs))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(model.state_dict(), file)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.load_state_dict(torch.load(file, weights_only=True))
+
+
 @torch.no_grad()
 def accuracy(model: nn.Module, test: Split) -> float:
     """In percent."""

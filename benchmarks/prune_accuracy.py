@@ -7,7 +7,6 @@ named scratch- train for the same total in one cycle, and prune over its first h
 
 import argparse
 import itertools
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,19 +36,9 @@ def untrained(args: argparse.Namespace, seed: int) -> nn.Module:
     return models.cifar_resnet(nn.ReLU(inplace=True), args.depth, project=True).to(args.device)
 
 
-def train(model: nn.Module, data: cifar.Split, epochs: int) -> Iterator[int]:
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    autocast = torch.autocast(data[0].device.type, torch.bfloat16)
-    return cifar.train(model, cifar.sgd(model), data, epochs, autocast)
-
-
 def pretrained(args: argparse.Namespace, data: cifar.Split, seed: int) -> nn.Module:
     model, file = untrained(args, seed), args.cache / f"resnet{args.depth}-{args.epochs}-{seed}.pt"
-    if not file.exists():
-        list(train(model, data, args.epochs))
-        args.cache.mkdir(parents=True, exist_ok=True)
-        torch.save(model.state_dict(), file)
-    model.load_state_dict(torch.load(file, weights_only=True))
+    cifar.train_once(model, data, args.epochs, file)
     return model
 
 
@@ -64,11 +53,11 @@ def run(args: argparse.Namespace, data: cifar.Split, seed: int, name: str) -> tu
     torch.manual_seed(1000 + seed)
     if method in OURS:
         pruner = slimtorch.FilterPruner(model, (x,), macs=SHARE, ramp=ramp, **OURS[method])
-        came_back = sum(pruner.step().came_back for _ in train(model, data, epochs))
+        came_back = sum(pruner.step().came_back for _ in cifar.train_in_bf16(model, data, epochs))
         return pruner.finalize(), came_back
     if method in PEERS:
         torch_pruning_peer.prune_to(model, x, SHARE, **PEERS[method])
-    list(train(model, data, epochs))
+    list(cifar.train_in_bf16(model, data, epochs))
     return model, 0
 
 

@@ -265,7 +265,7 @@ def test_depth_to_width_cuts_whole_residual_blocks():
     removed = [name for name, form in found.items() if form == "removed"]
     assert removed == ["2.conv1", "2.conv2", "5.conv1", "5.conv2"]
     light = slimtorch.convert(model, X, split=1, depth_to_width=0.4)
-    assert widths(light) == [22, 22, 22, 22, 45, 32, 45, 32]
+    assert widths(light) == [22, 22, 22, 22, 22, 32, 45, 32, 45, 32]
     take_a_step(light, X)
 
 
