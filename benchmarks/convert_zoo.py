@@ -1,4 +1,7 @@
-"""Converts stock CNNs, takes a training step, freezes, saves and loads. See prune_zoo.py for names."""
+"""Converts stock CNNs, takes a training step, freezes, saves and loads.
+
+The weights and the names are those of prune_zoo.py.
+"""
 
 import tempfile
 import time

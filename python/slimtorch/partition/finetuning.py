@@ -1,6 +1,7 @@
 """`fine_tune`: the recipe that trains a converted model."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,29 +16,46 @@ from slimtorch.checks import check_choice, check_function, check_integer, check_
 from slimtorch.graph.copying import clone
 from slimtorch.graph.scope import unwrapped
 from slimtorch.nn import BinaryConv2d
+from slimtorch.partition.weights import LATENT_SIZE
 
 TEMPERATURE = 4.0
 WARM_UP = 0.1  # of the steps
 Loss = Callable[[Any, Any], Tensor]
 
 
-def _binary_weights(model: nn.Module) -> list[nn.Parameter]:
-    return [layer.weight for layer in model.modules() if isinstance(layer, BinaryConv2d)]  # type: ignore[misc]
+def _size(layer: nn.Module) -> float:
+    """Of its weights against the usual ones, as a power of two, so that groups are few."""
+    weight = layer._parameters.get("weight")
+    if weight is None or isinstance(layer, BinaryConv2d):
+        return 1.0
+    size = float(weight.detach().float().square().mean().sqrt())
+    size /= LATENT_SIZE if weight.ndim > 1 else 1
+    return 2.0 ** round(math.log2(size)) if 1 / 32 < size < math.inf else 1 / 32
 
 
-def parameter_groups(model: nn.Module, weight_decay: float = 0.05) -> list[dict[str, Any]]:
-    """For an optimizer: float filters with decay, and binary weights and vectors without."""
+def parameter_groups(
+    model: nn.Module, lr: float = 0.01, weight_decay: float = 0.05
+) -> list[dict[str, Any]]:
+    """For AdamW. Only float filters decay, all by `lr * weight_decay` a step.
+
+    `lr` is the rate of binary weights, of filters of size 0.1 and of norms of scale 1. Other layers
+    have rates in proportion to their weights, which differ widely between trained models.
+    """
     check_module("model", model)
-    if not check_number("weight_decay", weight_decay) >= 0:
+    if not 0 < check_number("lr", lr) < math.inf:
+        raise ValueError(f"lr must be above 0, got {lr!r}")
+    if not 0 <= check_number("weight_decay", weight_decay) < math.inf:
         raise ValueError(f"weight_decay must be 0 or more, got {weight_decay!r}")
-    binary, trained = (
-        set(_binary_weights(model)),
-        [p for p in model.parameters() if p.requires_grad],
-    )
-    filters = {p: None for p in trained if p.ndim > 1 and p not in binary}
+    layers = {p: m for m in model.modules() for p in m.parameters(recurse=False) if p.requires_grad}
+    if not layers:
+        raise ValueError("model must have parameters that train, got none: is it frozen?")
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for parameter, layer in layers.items():
+        decays = parameter.ndim > 1 and not isinstance(layer, BinaryConv2d)
+        groups.setdefault((_size(layer), decays), []).append(parameter)
     return [
-        {"params": list(filters), "weight_decay": weight_decay},
-        {"params": [p for p in trained if p not in filters], "weight_decay": 0.0},
+        {"params": members, "lr": lr * size, "weight_decay": decays * weight_decay / size}
+        for (size, decays), members in groups.items()
     ]
 
 
@@ -45,8 +63,9 @@ def parameter_groups(model: nn.Module, weight_decay: float = 0.05) -> list[dict[
 def clip_weights(model: nn.Module) -> None:
     """Call it after each optimizer step: outside [-1, 1] a binary weight gets no gradient."""
     check_module("model", model)
-    for weight in _binary_weights(model):
-        weight.clamp_(-1, 1)
+    for layer in model.modules():
+        if isinstance(layer, BinaryConv2d):
+            layer.weight.clamp_(-1, 1)
 
 
 def heads(output: object) -> list[Tensor]:
@@ -120,27 +139,24 @@ def fine_tune(
 
     original: The teacher, which is left as it is. None for no distillation.
     loader: Gives (x, y), or x alone to learn from the teacher only. It must have a length.
+    lr, weight_decay: As in `parameter_groups`.
     distillation: The teacher's share of the loss.
     loss: A function of (output, y). The default is each head's cross-entropy, with soft labels from
         the teacher. With another loss, the teacher's outputs are matched by mean square error.
     autocast: The dtype of the forward passes.
     context: Is entered around each forward pass, such as `compress_activations()`.
     """
-    groups = parameter_groups(model, weight_decay)
+    groups = parameter_groups(model, lr, weight_decay)
     teacher = None if original is None else clone(unwrapped("original", original)).eval()
     if original is not None and unwrapped("model", model) is unwrapped("original", original):
         raise ValueError("original must be the model before conversion, got model itself")
     if not isinstance(loader, Sized):
         raise TypeError(f"loader must have a length, got {type(loader).__name__}")
     steps = check_integer("epochs", epochs, 1) * check_integer("len(loader)", len(loader), 1)
-    if not 0 < check_number("lr", lr) < torch.inf:
-        raise ValueError(f"lr must be above 0, got {lr!r}")
     if not 0 <= check_number("distillation", distillation) <= 1:
         raise ValueError(f"distillation must be from 0 to 1, got {distillation!r}")
     check_choice("autocast", autocast, (None, torch.bfloat16, torch.float16))
     check_function("loss", loss)
-    if not any(group["params"] for group in groups):
-        raise ValueError("model must have parameters that train, got none: is it frozen?")
     device = next(model.parameters()).device
     optimizer = torch.optim.AdamW(groups, lr, fused=True)
     rise = max(WARM_UP * steps, 1)

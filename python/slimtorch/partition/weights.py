@@ -10,7 +10,6 @@ from slimtorch.nn.binary import Binary
 from slimtorch.partition.survey import Site
 
 LATENT_SIZE = 0.1  # of the floats behind binary weights: a few steps of Adam can turn a sign
-INNER = 1.0
 
 
 def factors(weight: Tensor, groups: int, rank: int) -> tuple[Tensor, Tensor]:
@@ -54,7 +53,7 @@ def _binary(block: Binary, site: Site) -> None:
         )
         norm.reset_parameters()
         norm.running_var.fill_(min(rows.size(1), torch.finfo(norm.running_var.dtype).max))
-        norm.weight.fill_(INNER * seen.input_size)
+        norm.weight.fill_(seen.input_size)
         if threshold is not None:
             threshold.reset_parameters()
             threshold.running_spread.fill_(seen.input_size)
