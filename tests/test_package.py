@@ -73,6 +73,16 @@ def test_the_pruning_example(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_the_example_of_all_three_methods(tmp_path):
+    options = "--epochs", "1", "--size", "32", "--out", tmp_path
+    output = python("-m", "examples.convert", *options, cwd=ROOT)
+    assert float(re.search(r"activations: ([\d.]+)x less", output)[1]) > 2
+    file, original = tmp_path / "model.safetensors", timm.create_model("resnet18", num_classes=8)
+    assert file.stat().st_size < 44.8e6 / 20
+    assert slimtorch.load(original, file)(torch.zeros(1, 3, 32, 32)).shape == (1, 8)
+
+
 def test_images_as_users_save_them(tmp_path):
     (tmp_path / "._a.jpg").write_text("a resource fork")
     (tmp_path / "notes.txt").write_text("not an image")

@@ -88,7 +88,7 @@ def _widened(model: nn.Module, survey: Survey, binary: Sequence[Site], ratio: fl
             is_copy = torch.ones(len(rows), dtype=torch.bool)
             is_copy[np.unique(rows, return_index=True)[1]] = False
             noise = torch.randn(weight.shape, generator=random) * is_copy.view(-1, 1, 1, 1)
-            weight += noise.to(weight) * NOISE * weight.std()
+            weight.add_(noise.to(weight) * NOISE * weight.std())
     return wide
 
 

@@ -34,8 +34,10 @@ def _separable(block: SeparableBlock, site: Site) -> None:
     block.depthwise.weight.copy_(depthwise)
     block.pointwise.weight.copy_(pointwise)
     if block.norm is not None:
-        block.norm.load_state_dict({k: getattr(site.norm, k) for k in block.norm.state_dict()})
-        block.norm.running_mean -= 0 if old.bias is None else old.bias
+        state = {name: getattr(site.norm, name) for name in block.norm.state_dict()}
+        if old.bias is not None:
+            state["running_mean"] = state["running_mean"] - old.bias
+        block.norm.load_state_dict(state)
     elif old.bias is not None:
         block.pointwise.bias.copy_(old.bias)
 
@@ -52,6 +54,7 @@ def _binary(block: Binary, site: Site) -> None:
             (F.normalize(rows, eps=1e-30) * size).clamp(-1, 1).view(conv.weight.shape)
         )
         norm.reset_parameters()
+        assert norm.running_var is not None
         norm.running_var.fill_(min(rows.size(1), torch.finfo(norm.running_var.dtype).max))
         norm.weight.fill_(seen.input_size)
         if threshold is not None:
