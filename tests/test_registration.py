@@ -14,6 +14,7 @@ from slimtorch.ops import (
     gpu_stages,
     library,
     scores,
+    separable,
     signs,
     spread,
     stats,
@@ -44,6 +45,12 @@ def binary_calls(device):
     }
 
 
+def separable_call(device):
+    frozen = slimtorch.freeze(slimtorch.nn.SeparableBlock(5, 7, 3, 2, 1, device=device))
+    x = torch.randn(2, 6, 4, 5, device=device).permute(0, 3, 1, 2)
+    return x, *frozen.buffers(), frozen._text, False
+
+
 def calls(device):
     x = torch.randn(2, 4, 64, device=device)
     settings = ([64], spread.channel_thresholds(x, 0.5, 1.0), 64, list(Method()), 7)
@@ -55,6 +62,7 @@ def calls(device):
     rated = (5, 7, torch.tensor(1, device=device), gate, each)
     return {
         **binary_calls(device),
+        separable.separable_conv: separable_call(device),
         codec.encode: (x, *settings),
         codec.decode: (x.clone(), *settings, table, data, None, *terms),
         fixed.encode_fixed: (x, *rated, False),

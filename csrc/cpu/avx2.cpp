@@ -5,7 +5,7 @@
 #include "cpu/kernels.h"
 
 #pragma GCC push_options
-#pragma GCC target("avx2,f16c,bmi2")
+#pragma GCC target("avx2,fma,f16c,bmi2")
 #define SLIM_TARGET avx2
 #define SLIM_LANES 8
 #include "cpu/instantiate.h"

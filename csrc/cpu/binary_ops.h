@@ -40,6 +40,27 @@ inline bool is_channels_last(const Tensor& x) {
   return true;
 }
 
+// Makes `x` dense. Returns whether it is then contiguous, and not channels_last.
+inline bool settle_layout(Tensor& x) {
+  if (is_channels_last(x)) return false;
+  if (!x.is_contiguous()) x = torch::stable::contiguous(x);
+  return true;
+}
+
+inline void check_input_channels(const Tensor& x, int64_t channels) {
+  check_rank("input", x, 4);
+  STD_TORCH_CHECK(x.size(1) == channels, "input must have ", channels, " channels, got ",
+                  x.size(1));
+}
+
+// As many images as `x` has.
+inline Tensor new_images(const Tensor& x, int64_t channels, int64_t height, int64_t width,
+                         ScalarType type, bool planar) {
+  using torch::headeronly::MemoryFormat;
+  return torch::stable::empty({x.size(0), channels, height, width}, type, {}, x.device(), {},
+                              planar ? MemoryFormat::Contiguous : MemoryFormat::ChannelsLast);
+}
+
 inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, std::string text, int64_t dtype,
                            bool planar) {
   const std::vector<Spec> specs = read_specs(text);
@@ -52,24 +73,19 @@ inline Tensor binary_chain(Tensor x, std::vector<Tensor> tensors, std::string te
   if (chain.is_packed) {
     check_bits(x, channels);
   } else {
-    STD_TORCH_CHECK(x.size(1) == channels, "input must have ", channels, " channels, got ",
-                    x.size(1));
+    check_input_channels(x, channels);
     chain.input_dtype = dtype_of("input", x);
-    chain.from_planar = !is_channels_last(x);
-    if (chain.from_planar && !x.is_contiguous()) x = torch::stable::contiguous(x);
+    chain.from_planar = settle_layout(x);
   }
   const int rows = chain.is_packed ? 1 : 2;
   read_stages(chain, tensors, specs, x.size(rows), x.size(rows + 1), x);
 
   const Stage& last = chain.stages.back();
   const int64_t images = chain.images = x.size(0), height = last.y.out, width = last.x.out;
-  using torch::headeronly::MemoryFormat;
-  const MemoryFormat layout = planar ? MemoryFormat::Contiguous : MemoryFormat::ChannelsLast;
   Tensor out = last.cuts
                    ? torch::stable::new_empty(
                          x, {images, height, width, words_of(last.out_channels)}, ScalarType::Int)
-                   : torch::stable::empty({images, last.out_channels, height, width}, type, {},
-                                          x.device(), {}, layout);
+                   : new_images(x, last.out_channels, height, width, type, planar);
   if (images == 0) return out;
   chain.to_planar = planar && !last.cuts && last.pixels() > 1;
   chain.input_bytes = x.numel() / images * x.element_size();

@@ -24,7 +24,8 @@ inline const BinaryKernels& binary_kernels() {
 
 class Chain {
  public:
-  static constexpr int64_t kGrain = 16384;  // values that are worth a thread
+  static constexpr int64_t kGrain = 16384;    // values that are worth a thread
+  static constexpr int64_t kGapBytes = 8192;  // between threads' buffers
 
   explicit Chain(const ChainArgs& args) : a_(args), value_bytes_(bytes_of(args.dtype)) {
     const Stage& first = a_.stages.front();
@@ -109,7 +110,7 @@ class Chain {
   }
 
  private:
-  static constexpr int64_t kCacheBytes = 256 << 10, kGapBytes = 8192;
+  static constexpr int64_t kCacheBytes = 256 << 10;
   static constexpr int64_t kBandValues = 8192, kBandPixels = 64;
   // A pass reads one buffer of floats and one of bits, and fills up to two and three more.
   enum Slot { kFloats = 0, kBits = 3, kInput = 7, kOutput, kNowhere };

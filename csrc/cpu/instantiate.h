@@ -6,6 +6,7 @@
 #include "codec/cpu_kernels.h"
 #include "fields/cpu_kernels.h"
 #include "fixed/cpu_kernels.h"
+#include "separable/cpu_kernels.h"
 #include "spread/cpu_kernels.h"
 
 namespace slimtorch::SLIM_TARGET {
@@ -48,6 +49,7 @@ constexpr cpu::Kernels kernels(const char* name) {
       runs_kernel<FixedEncodeArgs>,
       runs_kernel<FixedDecodeArgs>,
       runs_kernel<GateArgs>,
+      separable,
   };
 }
 

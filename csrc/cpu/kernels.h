@@ -7,6 +7,7 @@
 #include "codec/args.h"
 #include "fields/args.h"
 #include "fixed/args.h"
+#include "separable/args.h"
 #include "spread/args.h"
 
 namespace slimtorch::cpu {
@@ -22,6 +23,7 @@ struct Kernels {
   void (*encode_fixed)(const FixedEncodeArgs&, int64_t, int64_t);
   void (*decode_fixed)(const FixedDecodeArgs&, int64_t, int64_t);
   void (*apply_gate)(const GateArgs&, int64_t, int64_t);
+  void (*separable)(const SeparableArgs&, const SeparableWork&);
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
@@ -34,7 +36,8 @@ inline std::vector<const Kernels*> supported() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl"))
     sets.push_back(&avx512_kernels);
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"))
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2"))
     sets.push_back(&avx2_kernels);
 #endif
   sets.push_back(&portable_kernels);

@@ -1,3 +1,7 @@
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "cpu/kernels.h"
 
 #define SLIM_TARGET portable

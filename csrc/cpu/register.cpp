@@ -1,9 +1,11 @@
 #include "binding/ops.h"
 #include "cpu/binary_ops.h"
 #include "cpu/device.h"
+#include "cpu/separable_ops.h"
 
 STABLE_TORCH_LIBRARY_IMPL(slimtorch, CPU, library) {
   slimtorch::Ops<slimtorch::cpu::Device>::register_in(library);
   library.impl("pack_signs", TORCH_BOX(&slimtorch::cpu::pack_signs));
   library.impl("binary_chain", TORCH_BOX(&slimtorch::cpu::binary_chain));
+  library.impl("separable_conv", TORCH_BOX(&slimtorch::cpu::separable_conv));
 }

@@ -1,9 +1,10 @@
-// The part of lanes.h that takes AVX2 and F16C instructions by name.
+// The part of lanes.h that takes AVX2, FMA and F16C instructions by name.
 #pragma once
 
 SLIM_LANE F minimum(F a, F b) { return _mm256_min_ps(a, b); }
 SLIM_LANE F maximum(F a, F b) { return _mm256_max_ps(a, b); }
 SLIM_LANE F square_root(F x) { return _mm256_sqrt_ps(x); }
+SLIM_LANE F fused(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 SLIM_LANE uint32_t ballot(Mask m) { return _mm256_movemask_ps((__m256)m); }
 
 SLIM_LANE __m128i low_halves(U x) {
@@ -21,3 +22,7 @@ SLIM_LANE U load(const uint16_t* p) {
 }
 SLIM_LANE U load(const uint8_t* p) { return (U)_mm256_cvtepu8_epi32(_mm_loadu_si64(p)); }
 SLIM_LANE void store(uint16_t* p, U x) { _mm_storeu_si128((__m128i*)p, low_halves(x)); }
+
+SLIM_LANE F load_first(const float* p, int count) {
+  return _mm256_maskload_ps(p, (__m256i)((Mask)lane_index() < count));
+}

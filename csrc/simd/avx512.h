@@ -4,6 +4,7 @@
 SLIM_LANE F minimum(F a, F b) { return _mm512_min_ps(a, b); }
 SLIM_LANE F maximum(F a, F b) { return _mm512_max_ps(a, b); }
 SLIM_LANE F square_root(F x) { return _mm512_sqrt_ps(x); }
+SLIM_LANE F fused(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 SLIM_LANE uint32_t ballot(Mask m) { return _mm512_movepi32_mask((__m512i)m); }
 
 SLIM_LANE F widen(Float16, U bits) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits)); }
@@ -17,6 +18,10 @@ SLIM_LANE void store(uint16_t* p, U x) {
   _mm256_storeu_epi16(p, _mm512_cvtepi32_epi16((__m512i)x));
 }
 SLIM_LANE void store(uint8_t* p, U x) { _mm_storeu_epi8(p, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+SLIM_LANE F load_first(const float* p, int count) {
+  return _mm512_maskz_loadu_ps((1u << count) - 1, p);
+}
 
 SLIM_LANE void stream(uint32_t* p, U x) { _mm512_stream_si512((__m512i*)p, (__m512i)x); }
 

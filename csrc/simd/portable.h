@@ -4,6 +4,21 @@
 SLIM_LANE F minimum(F a, F b) { return a < b ? a : b; }
 SLIM_LANE F maximum(F a, F b) { return a > b ? a : b; }
 
+// a * b + c. Whether the product is rounded differs between processors.
+#ifdef __aarch64__
+SLIM_LANE F fused(F a, F b, F c) {
+  return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+#else
+SLIM_LANE F fused(F a, F b, F c) { return a * b + c; }
+#endif
+
+// p[0, count), then zeros.
+SLIM_LANE F load_first(const float* p, int count) {
+  if (count == kLanes) return as_float(load(reinterpret_cast<const uint32_t*>(p)));
+  return F{p[0], count > 1 ? p[1] : 0, count > 2 ? p[2] : 0, 0};
+}
+
 SLIM_LANE F square_root(F x) {
   for (int l = 0; l < kLanes; ++l) x[l] = __builtin_sqrtf(x[l]);
   return x;

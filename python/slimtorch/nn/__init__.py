@@ -9,6 +9,7 @@ from slimtorch.nn.compression import (
     compress_output,
 )
 from slimtorch.nn.frozen import FrozenLayer, FrozenSequential
+from slimtorch.nn.frozen_separable import FrozenSeparable
 from slimtorch.nn.separable import SeparableBlock, SeparableConv2d
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "CompressOutput",
     "CompressedTensor",
     "FrozenLayer",
+    "FrozenSeparable",
     "FrozenSequential",
     "SeparableBlock",
     "SeparableConv2d",

@@ -9,6 +9,8 @@ from slimtorch.checks import check_module
 from slimtorch.nn import fusion
 from slimtorch.nn.binary import BinaryConv2d, BinarySeparableConv2d, folded
 from slimtorch.nn.frozen import FrozenLayer, is_hooked
+from slimtorch.nn.frozen_separable import FrozenSeparable
+from slimtorch.nn.separable import SeparableBlock
 from slimtorch.ops import stages
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.stages import Stage
@@ -48,7 +50,7 @@ def _check(name: str, layer: nn.Module, kind: type[nn.Module]) -> None:
     if any(map(is_hooked, layer.modules())):
         raise ValueError(f"cannot freeze {name}: it has forward hooks, which must be removed first")
     for parameter in layer.parameters():
-        check_float_tensor(f"a parameter of {name}", parameter)
+        check_float_tensor(f"a parameter of {name}", parameter, kind is SeparableBlock)
 
 
 def freeze(model: nn.Module) -> nn.Module:
@@ -67,6 +69,9 @@ def freeze(model: nn.Module) -> nn.Module:
         elif isinstance(module, BinaryConv2d):
             _check(name, module, BinaryConv2d)
             replaced[id(module)] = _frozen_conv(module)
+        elif isinstance(module, SeparableBlock):
+            _check(name, module, SeparableBlock)
+            replaced[id(module)] = FrozenSeparable(module)
         else:
             for child_name, child in module.named_children():
                 visit(f"{name}.{child_name}", child)

@@ -190,8 +190,8 @@ def spec_of(
     return spec
 
 
-def batched(x: Tensor) -> Tensor:
-    check_float_tensor("input", x)
+def batched(x: Tensor, allow_float64: bool = False) -> Tensor:
+    check_float_tensor("input", x, allow_float64)
     if x.ndim not in (3, 4):
         raise ValueError(f"input must have 3 or 4 dimensions, got shape {tuple(x.shape)}")
     return x if x.ndim == 4 else x[None]

@@ -47,11 +47,12 @@ def writes_in_place(*_: object) -> None:
     """The fake kernel of an op that only fills its first argument."""
 
 
-def check_float_tensor(name: str, x: object) -> None:
+def check_float_tensor(name: str, x: object, allow_float64: bool = False) -> None:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
-    if x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, got {x.dtype}")
+    if x.dtype not in FLOAT_DTYPES and not (allow_float64 and x.dtype == torch.float64):
+        wider = "float64, " if allow_float64 else ""
+        raise TypeError(f"{name} must be {wider}float32, bfloat16 or float16, got {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
         kind = "a nested tensor" if x.is_nested else f"layout {x.layout}"
         raise TypeError(f"{name} must be a strided tensor, got {kind}")

@@ -1,0 +1,143 @@
+// out[p][n] = bias[n] + sum over k of inner[p][k] * pointwise[k][n], where
+// inner[p][m * C + c] = sum over taps t of in[p's window at t][c] * depthwise[t][m * C + c].
+//
+// A lane holds a channel. Both sums keep a block of pixels by vectors in registers, and load each
+// vector of weights once for the block. The depthwise one reads through a table of pointers, so one
+// loop serves every window, border and end of a row. A tile of `inner` stays in the cache while
+// each panel of weights passes over it.
+#pragma once
+
+#include "separable/cpu_walk.h"
+#include "simd/lanes.h"
+
+namespace slimtorch::SLIM_TARGET {
+
+constexpr int kWideVectors = kLanes == 16 ? 4 : 2, kWideLanes = kWideVectors * kLanes;
+constexpr int kShortBlock = 2;  // pixels, at the end of a tile
+
+// The last vector of a block that is not wide has only `lanes` lanes.
+template <int kVectors>
+constexpr bool is_whole(int vector) {
+  return kVectors == kWideVectors || vector + 1 < kVectors;
+}
+
+// Calls body(vectors, channel, lanes) for the blocks that cover channels [begin, end).
+template <class Body>
+SLIM_LANE void each_block(int64_t begin, int64_t end, Body body) {
+  for (; begin + kWideLanes <= end; begin += kWideLanes)
+    body(std::integral_constant<int, kWideVectors>{}, begin, kLanes);
+  if constexpr (kWideVectors > 2)
+    for (; begin + kLanes < end; begin += 2 * kLanes)
+      body(std::integral_constant<int, 2>{}, begin, lesser<int64_t>(kLanes, end - begin - kLanes));
+  for (; begin < end; begin += kLanes)
+    body(std::integral_constant<int, 1>{}, begin, lesser<int64_t>(kLanes, end - begin));
+}
+
+template <int kVectors>
+SLIM_LANE F load_vector(const float* p, int vector, int lanes) {
+  p += vector * kLanes;
+  return is_whole<kVectors>(vector) ? as_float(load(reinterpret_cast<const uint32_t*>(p)))
+                                    : load_first(p, lanes);
+}
+
+// Row p of `out` becomes start + the sum over steps s of operand(p, s, vector) * row s of `weight`.
+template <int kPixels, int kVectors, class Operand>
+SLIM_LANE void sum_block(const float* start, const float* weight, int64_t weight_pitch,
+                         int64_t steps, float* out, int64_t out_pitch, int pixels, int lanes,
+                         Operand operand) {
+  F sums[kPixels * kVectors];
+  SLIM_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    const F first = load_vector<kVectors>(start, v, lanes);
+    SLIM_UNROLL
+    for (int p = 0; p < kPixels; ++p) sums[p * kVectors + v] = first;
+  }
+  int64_t step = 0;
+  do {
+    F weights[kVectors];
+    SLIM_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] = load_vector<kVectors>(weight, v, lanes);
+    SLIM_UNROLL
+    for (int p = 0; p < kPixels; ++p) {
+      SLIM_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        sums[p * kVectors + v] = fused(operand(p, step, v), weights[v], sums[p * kVectors + v]);
+    }
+    weight += weight_pitch;
+  } while (++step < steps);
+  SLIM_UNROLL
+  for (int p = 0; p < kPixels; ++p) {
+    if (p == pixels) break;
+    uint32_t* row = reinterpret_cast<uint32_t*>(out + p * out_pitch);
+    SLIM_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const U sum = as_uint(sums[p * kVectors + v]);
+      if (is_whole<kVectors>(v) || (kLanes < 16 && lanes == kLanes))
+        store(row + v * kLanes, sum);
+      else
+        store_some(row + v * kLanes, sum, 0, lanes);
+    }
+  }
+}
+
+// From the floats that lie `channel` past each of `windows`, to inner channels from `place` on.
+template <int kVectors>
+__attribute__((noinline)) void filter_block(const SeparableArgs& a, const float* const* windows,
+                                            int64_t channel, int64_t place, float* inner,
+                                            int lanes) {
+  const int64_t taps = a.taps();
+  sum_block<kWindowBlock, kVectors>(
+      a.zeros, a.depthwise + place, a.inner_channels, taps, inner + place, a.inner_pitch(),
+      kWindowBlock, lanes, [=](int p, int64_t tap, int v) SLIM_INLINED {
+        return load_vector<kVectors>(windows[p * taps + tap] + channel, v, lanes);
+      });
+}
+
+template <int kPixels, int kVectors>
+__attribute__((noinline)) void mix_block(const SeparableArgs& a, const float* inner,
+                                         int64_t channel, float* out, int pixels, int lanes) {
+  const int64_t panel = channel & -kPanel, pitch = a.inner_pitch();
+  sum_block<kPixels, kVectors>(
+      a.bias + channel, a.pointwise + panel * a.inner_channels + (channel - panel),
+      lesser(kPanel, a.out_channels - panel), a.inner_channels, out + channel, a.out_channels,
+      pixels, lanes,
+      [=](int p, int64_t k, int) SLIM_INLINED { return splat(inner[p * pitch + k]); });
+}
+
+inline void separable(const SeparableArgs& a, const SeparableWork& work) {
+  const int64_t pitch = a.inner_pitch();
+  WindowWalk walk(a, work);
+  const double channels = work.end_channel - work.first_channel;
+  const double pace = double(a.y.in * a.x.in) / (a.y.out * a.x.out) * a.in_channels;
+  const int64_t rows = lesser((a.y.kernel - 1) * a.y.dilation - a.y.before + a.y.stride, a.y.in);
+  Stream input(work.in,
+               (work.begin + work.tile) * pace + (rows * a.x.in - work.skipped) * a.in_channels,
+               pace / channels);
+  Stream output(work.out, work.tile * a.out_channels, a.out_channels / channels);
+  for (int64_t first = work.begin; first < work.end; first += work.tile) {
+    const int64_t count = lesser(work.tile, work.end - first);
+    for (int64_t p = 0; p < count; p += kWindowBlock) {
+      const int64_t shift = walk.next_block(count - p);
+      float* const inner = work.inner + p * pitch;
+      for (int64_t copy = 0; copy < a.inner_channels; copy += a.in_channels)
+        each_block(0, a.in_channels, [&](auto vectors, int64_t c, int lanes) SLIM_INLINED {
+          filter_block<vectors>(a, work.windows, shift + c, copy + c, inner, lanes);
+        });
+    }
+    float* const out = work.out + (first - work.begin) * a.out_channels;
+    each_block(
+        work.first_channel, work.end_channel, [&](auto vectors, int64_t c, int lanes) SLIM_INLINED {
+          for (int64_t p = 0, pixels; p < count; p += pixels) {
+            const bool is_short = vectors == kWideVectors && count - p <= 2 * kShortBlock;
+            pixels = lesser<int64_t>(is_short ? kShortBlock : kWindowBlock, count - p);
+            const int64_t values = pixels * ((vectors - 1) * kLanes + lanes);
+            input.advance(values), output.advance(values);
+            (is_short ? mix_block<kShortBlock, kWideVectors>
+                      : mix_block<kWindowBlock, vectors>)(a, work.inner + p * pitch, c,
+                                                          out + p * a.out_channels, pixels, lanes);
+          }
+        });
+  }
+}
+
+}  // namespace slimtorch::SLIM_TARGET

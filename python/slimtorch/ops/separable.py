@@ -1,0 +1,158 @@
+"""A float depthwise convolution and the pointwise one after it, as one op.
+
+Its `Spec` is that of the convolution that the pair stands in for. docs/separable.md gives the
+layout of its weights.
+"""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from slimtorch.ops import chain, stages
+from slimtorch.ops.library import FLOAT_DTYPES, define
+from slimtorch.ops.stages import Spec, read_specs
+
+PANEL = 64  # output channels whose weights are stored together
+
+
+@functools.lru_cache(1024)
+def _parsed(spec: str) -> Spec:
+    return read_specs(spec)[0]
+
+
+def _regrouped(weight: Tensor, outer: int) -> Tensor:
+    """Rows that are ordered by (outer, rest), in the order (rest, outer)."""
+    return weight.unflatten(0, (outer, -1)).transpose(0, 1).flatten(0, 1)
+
+
+def pack_weights(depthwise: Tensor, pointwise: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
+    """Copies of the weights of two `nn.Conv2d`, in their stored form."""
+    taps = _regrouped(depthwise.flatten(1), spec.in_channels).t()
+    parts = [pointwise]
+    if spec.groups == 1:
+        parts = list(_regrouped(pointwise.flatten(1).t(), spec.in_channels).split(PANEL, 1))
+    return taps.clone(memory_format=torch.contiguous_format), torch.cat(
+        [p.flatten() for p in parts]
+    )
+
+
+def _matrix(pointwise: Tensor, spec: Spec) -> Tensor:
+    """(inner channels in torch's order, output channels), from the panels."""
+    inner, rest = len(pointwise) // spec.out_channels, spec.out_channels % PANEL
+    if spec.out_channels <= PANEL:
+        matrix = pointwise.view(inner, -1)
+    else:
+        whole = len(pointwise) - inner * rest
+        matrix = pointwise[:whole].view(-1, inner, PANEL).transpose(0, 1).flatten(1)
+        matrix = torch.cat([matrix, pointwise[whole:].view(inner, rest)], 1) if rest else matrix
+    return matrix if inner == spec.in_channels else _regrouped(matrix, inner // spec.in_channels)
+
+
+def _check(
+    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: Spec
+) -> None:
+    if x.ndim != 4:
+        raise RuntimeError(f"input must have 4 dimensions, got {x.ndim}")
+    chain.check_input(x, spec, depthwise=depthwise, pointwise=pointwise, bias=bias)
+    inner = max(depthwise.size(-1) // spec.in_channels, 1) * spec.in_channels
+    for name, tensor, shape in (
+        ("depthwise", depthwise, (spec.kernel[0] * spec.kernel[1], inner)),
+        ("pointwise", pointwise, (inner // spec.groups * spec.out_channels,)),
+        ("bias", bias, (spec.out_channels,)),
+    ):
+        if tensor is not None and (tensor.shape != shape or tensor.dtype != x.dtype):
+            raise RuntimeError(
+                f"{name} must be {x.dtype} of shape {shape}, got {tensor.dtype} of shape "
+                f"{tuple(tensor.shape)}"
+            )
+
+
+def _layout(planar: bool) -> torch.memory_format:
+    return torch.contiguous_format if planar else torch.channels_last
+
+
+def in_torch(
+    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: Spec, planar: bool
+) -> Tensor:
+    """x: (images, channels, height, width). Returns contiguous if `planar`, or channels_last."""
+    _check(x, depthwise, pointwise, bias, spec)
+    inner = depthwise.size(1)
+    filters = depthwise.view(*spec.kernel, -1, spec.in_channels).permute(3, 2, 0, 1).contiguous()
+    window = Spec(spec.in_channels, inner, spec.in_channels, *spec[3:8])
+    x = stages.convolve(x, filters.view(inner, 1, *spec.kernel), None, window)
+    if spec.groups > 1:
+        x = F.conv2d(x, pointwise.view(spec.out_channels, -1, 1, 1), bias, groups=spec.groups)
+    elif planar:
+        matrices = _matrix(pointwise, spec).t().expand(x.size(0), -1, -1)
+        sums = torch.bmm(matrices, x.flatten(2)).unflatten(2, x.shape[2:])
+        x = sums if bias is None else sums.add_(stages.per_channel(bias))
+    else:
+        x = F.linear(x.permute(0, 2, 3, 1), _matrix(pointwise, spec).t(), bias).permute(0, 3, 1, 2)
+    return x.contiguous(memory_format=_layout(planar)).detach()
+
+
+def reference(
+    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: str, planar: bool
+) -> Tensor:
+    return in_torch(x, depthwise, pointwise, bias, _parsed(spec), planar)
+
+
+def _new_output(
+    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: str, planar: bool
+) -> Tensor:
+    parsed = _parsed(spec)
+    _check(x, depthwise, pointwise, bias, parsed)
+    shape = (x.size(0), parsed.out_channels, *parsed.output_size(x.shape[2:]))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_layout(planar))
+
+
+def with_triton(
+    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: str, planar: bool
+) -> Tensor:
+    from slimtorch.kernels.separable import launch
+
+    parsed = _parsed(spec)
+    if parsed.groups > 1 or x.dtype not in FLOAT_DTYPES:
+        return in_torch(x, depthwise, pointwise, bias, parsed, planar)
+    out = _new_output(x, depthwise, pointwise, bias, spec, planar)
+    if out.numel():
+        launch(
+            x.contiguous(memory_format=_layout(planar)), depthwise.contiguous(),
+            pointwise.contiguous(), None if bias is None else bias.contiguous(), out, planar,
+            KERNEL=parsed.kernel, STRIDE=parsed.stride, BEFORE=parsed.before,
+            DILATION=parsed.dilation, PANEL=PANEL,
+        )  # fmt: skip
+    return out
+
+
+# On a CPU it takes float32 and one group. `run` takes all.
+separable_conv = define(
+    "separable_conv(Tensor x, Tensor depthwise, Tensor pointwise, Tensor? bias, str spec, "
+    "bool planar) -> Tensor",
+    reference,
+    _new_output,
+    with_triton,
+)
+
+
+def run(
+    x: Tensor,
+    depthwise: Tensor,
+    pointwise: Tensor,
+    bias: Tensor | None,
+    spec: Spec,
+    text: str,
+    planar: bool,
+) -> Tensor:
+    """The op, or torch's convolutions where it has no kernel. `text` is `spec.text()`."""
+    cast = stages.autocast_dtype(x)
+    if cast is not None and torch.float64 not in (x.dtype, pointwise.dtype):
+        x, depthwise, pointwise = x.to(cast), depthwise.to(cast), pointwise.to(cast)
+        bias = None if bias is None else bias.to(cast)
+    if x.dtype != pointwise.dtype:
+        raise TypeError(f"input must be {pointwise.dtype}, as the weights are, got {x.dtype}")
+    if spec.groups > 1 or (x.is_cpu and x.dtype != torch.float32):
+        return in_torch(x, depthwise, pointwise, bias, spec, planar)
+    return separable_conv(x, depthwise, pointwise, bias, text, planar)
