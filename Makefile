@@ -45,6 +45,7 @@ gpu:
 	$(PYTHON) -m pytest -q -m gpu --ignore tests/test_audio_files.py --junitxml "$(OUT)/tests.xml"
 	$(PYTHON) -m benchmarks.codec $(BENCHMARK)
 	$(PYTHON) -m benchmarks.binary --device cuda --out "$(OUT)"
+	$(PYTHON) -m benchmarks.separable --device cuda --out "$(OUT)"
 	$(STEP) --methods slimtorch ratio=24 checkpoint
 	$(STEP) --methods slimtorch ratio=12 checkpoint --bf16
 	$(STEP) --methods slimtorch ratio=8 checkpoint --bf16 --model vit_base_patch16_224 --weights random

@@ -78,7 +78,7 @@ def compared(runs: dict[str, Run], ours: list[str], args: argparse.Namespace) ->
     return {**{f"{name}_us": us for name, us in times.items()}, **ratios}
 
 
-def onnx_int8(model: nn.Module, x: Tensor) -> Run:
+def onnx_run(model: nn.Module, x: Tensor, quantize: bool) -> Run:
     import onnxruntime
     from onnxruntime import quantization
 
@@ -96,11 +96,12 @@ def onnx_int8(model: nn.Module, x: Tensor) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         floats, int8 = Path(folder, "floats.onnx"), Path(folder, "int8.onnx")
         torch.onnx.export(model, (x.contiguous(),), floats, input_names=["x"], verbose=False)
-        quantization.quantize_static(
-            floats, int8, Calibration(), quantization.QuantFormat.QOperator,
-            activation_type=quantization.QuantType.QUInt8,
-        )  # fmt: skip
-        session = onnxruntime.InferenceSession(int8, options)
+        if quantize:
+            quantization.quantize_static(
+                floats, int8, Calibration(), quantization.QuantFormat.QOperator,
+                activation_type=quantization.QuantType.QUInt8,
+            )  # fmt: skip
+        session = onnxruntime.InferenceSession(int8 if quantize else floats, options)
     return lambda: session.run(None, feed)
 
 
@@ -147,7 +148,7 @@ def stack(x: Tensor, args: argparse.Namespace) -> Row:
         "default_contiguous": lambda: default(contiguous),
         "default_one_by_one": lambda: nn.Sequential.forward(default, x),  # type: ignore[arg-type]
     }
-    peers = {} if x.is_cuda else {"onnx_int8": onnx_int8(floats, x)}
+    peers = {} if x.is_cuda else {"onnx_int8": onnx_run(floats, x, quantize=True)}
     return compared(float_runs(floats, x) | peers | ours, list(ours), args)
 
 

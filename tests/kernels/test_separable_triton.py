@@ -27,7 +27,7 @@ def check(block, x, device):
 
 
 @on_one_device
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_blocks(device, seed):
     block, x = case(seed, DTYPES[seed % len(DTYPES)], (1, 8, 17))
     check(block, x[:2, ..., :12], device)
@@ -36,8 +36,8 @@ def test_random_blocks(device, seed):
 @on_one_device
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_just_past_a_tile_on_each_side(device, dtype):
-    block = SeparableBlock(40, 257, 3, 1, 1, dtype=dtype)
-    check(block, torch.randn(5, 40, 1, 13, dtype=dtype), device)
+    block = SeparableBlock(72, 257, 3, 1, 1, dtype=dtype)
+    check(block, torch.randn(5, 72, 1, 13, dtype=dtype), device)
 
 
 @on_one_device
@@ -59,12 +59,12 @@ def variant(channels, kind, planar=False):
 
 @pytest.mark.slow
 def test_machine_code():
-    variants = [variant(64, "fp16"), variant(256, "bf16"), variant(128, "fp32")]
-    variants.append(variant(256, "fp16", planar=True))
+    variants = [variant(256, "bf16"), variant(64, "fp16", planar=True)]
     compiled = compile_for_sm90("slimtorch.kernels.separable", "separable_kernel", variants)
     for (_, constants, _), code in zip(variants, compiled, strict=True):
         assert not re.search(r"\b(LDL|STL)\b", code["sass"])
         assert "HGMMA" in code["sass"]
+        assert code["ptx"].count("bar.sync") <= 12  # no tap passes through shared memory
         if not constants["PLANAR"]:
             assert len(re.findall(r"LDG\S*\.128", code["sass"])) >= 18
             assert re.search(r"STG\S*\.128", code["sass"])

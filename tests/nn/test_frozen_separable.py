@@ -84,6 +84,13 @@ def test_it_owns_no_more_than_its_weights_and_builds_on_meta(options):
     assert empty(torch.empty(2, 5, 4, 3, dtype=torch.half, device="meta")).shape == (2, 70, 4, 3)
 
 
+def test_wide_contiguous_bfloat16():
+    block, x = block_of(128, 65, 3, dtype=torch.bfloat16), torch.randn(2, 128, 16, 16).bfloat16()
+    found = FrozenSeparable(block)(x)
+    assert found.is_contiguous()
+    assert_agrees(found, block, x)
+
+
 def test_it_follows_casts_and_autocast(device):
     block, x = block_of(9, 70, 3, device=device), torch.randn(2, 9, 6, 6, device=device)
     frozen = FrozenSeparable(block).to(memory_format=torch.channels_last)

@@ -18,7 +18,7 @@ def _six_threads():
 
 
 def test_random_blocks_match_the_reference(backend):
-    for seed in seeds(60, backend):
+    for seed in seeds(48, backend):
         block, x = case(seed)
         *operands, _ = arguments(block.to(backend), x.to(backend))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):

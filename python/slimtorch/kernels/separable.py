@@ -20,8 +20,9 @@ def tile(in_channels: int, out_channels: int, value_bytes: int, planar: bool) ->
     """Pixels by output channels, and the input channels of one step."""
     columns = min(max(triton.next_power_of_2(out_channels), 16), 256)
     has_wide_loads = in_channels % 8 == 0 and not planar
-    depth = 32 if has_wide_loads and value_bytes == 2 and in_channels > 16 else 16
     warps = 8 if columns > 128 else 4
+    deepest = 16 * warps // value_bytes if has_wide_loads else 16  # 32 bytes a thread and tap
+    depth = min(max(triton.next_power_of_2(in_channels), 16), deepest)
     return {"PIXELS": 64, "COLUMNS": columns, "DEPTH": depth, "num_warps": warps, "num_stages": 1}
 
 
@@ -99,7 +100,9 @@ def separable_kernel(
         place = tl.expand_dims(channels, ROW)
         mask = is_below(place, CHANNELS, DEPTH) & is_target
         mixing = tl.load(weights + (copy + place) * panel_width, mask, 0.0)
-        for start in range(0, KERNEL[0] * KERNEL[1], TAPS):
+        # Triton unwraps a `for` of one turn, and then passes each tap through shared memory.
+        start = 0
+        while start < KERNEL[0] * KERNEL[1]:
             for offset in tl.static_range(TAPS):
                 down = (start // KERNEL[1] + offset // KERNEL[1]) * DILATION[0]
                 across = offset % KERNEL[1] * DILATION[1]
@@ -108,6 +111,7 @@ def separable_kernel(
                 seen = tl.load(source + moved, inside & is_real, 0.0)
                 tap = tl.load(depthwise + (start + offset) * INNER + copy + channel, is_real, 0.0)
                 inner += seen.to(tl.float32) * tap.to(tl.float32)
+            start += TAPS
         if PLANAR:
             sums = tl.dot(mixing, inner.to(mixing.dtype), sums, input_precision=PRECISION)
         else:

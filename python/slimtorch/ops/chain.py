@@ -80,10 +80,7 @@ def _any_sums(stage: Stage, bits: Tensor) -> Tensor:
         return stages.float_sums(stage, bits)
     text, sums = Spec(spec.fan_in, spec.out_channels).text(), []
     for fill in (0, -1) if any(spec.padding) else (0,):  # paddings of +1 and -1 average to none
-        windows = F.pad(bits, (0, 0, *spec.padding), value=fill)
-        for axis, dilation in enumerate(spec.dilation):
-            span = dilation * (spec.kernel[axis] - 1) + 1
-            windows = windows.unfold(1 + axis, span, spec.stride[axis])[..., ::dilation]
+        windows = stages.unfolded(F.pad(bits, (0, 0, *spec.padding), value=fill), spec, 1)
         words = windows.movedim(3, 5).flatten(3).contiguous()
         sums.append(binary_chain(words, [stage.weight], text, 0, False))
     return sums[0].lerp_(sums[1], 0.5) if len(sums) > 1 else sums[0]

@@ -5,6 +5,7 @@ layout of its weights.
 """
 
 import functools
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from slimtorch.ops.library import FLOAT_DTYPES, define
 from slimtorch.ops.stages import Spec, read_specs
 
 PANEL = 64  # output channels whose weights are stored together
+_CPU_MULTIPLIES_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 
 @functools.lru_cache(1024)
@@ -73,21 +75,32 @@ def _layout(planar: bool) -> torch.memory_format:
     return torch.contiguous_format if planar else torch.channels_last
 
 
+def _filtered(x: Tensor, depthwise: Tensor, spec: Spec) -> Tensor:
+    """The depthwise convolution, with its channels in torch's order."""
+    filters = depthwise.view(*spec.kernel, -1, spec.in_channels).permute(3, 2, 0, 1)
+    if not (x.is_cpu and x.dtype == torch.float64):
+        window = Spec(spec.in_channels, depthwise.size(1), spec.in_channels, *spec[3:8])
+        return stages.convolve(x, filters.contiguous().view(-1, 1, *spec.kernel), None, window)
+    # Here torch would convolve one channel at a time.
+    windows = stages.unfolded(F.pad(x, spec.padding), spec, 2)[:, :, None]
+    filters, sums = filters[:, :, None, None], None
+    for i, j in itertools.product(*map(range, spec.kernel)):
+        terms = windows[..., i, j], filters[..., i, j]
+        sums = torch.mul(*terms) if sums is None else sums.addcmul_(*terms)
+    assert sums is not None
+    return sums.flatten(1, 2)
+
+
 def in_torch(
     x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: Spec, planar: bool
 ) -> Tensor:
     """x: (images, channels, height, width). Returns contiguous if `planar`, or channels_last."""
     _check(x, depthwise, pointwise, bias, spec)
-    inner = depthwise.size(1)
-    filters = depthwise.view(*spec.kernel, -1, spec.in_channels).permute(3, 2, 0, 1).contiguous()
-    window = Spec(spec.in_channels, inner, spec.in_channels, *spec[3:8])
-    x = stages.convolve(x, filters.view(inner, 1, *spec.kernel), None, window)
+    x = _filtered(x, depthwise, spec)
     if spec.groups > 1:
         x = F.conv2d(x, pointwise.view(spec.out_channels, -1, 1, 1), bias, groups=spec.groups)
     elif planar:
-        matrices = _matrix(pointwise, spec).t().expand(x.size(0), -1, -1)
-        sums = torch.bmm(matrices, x.flatten(2)).unflatten(2, x.shape[2:])
-        x = sums if bias is None else sums.add_(stages.per_channel(bias))
+        x = F.conv2d(x, _matrix(pointwise, spec).t().contiguous()[..., None, None], bias)
     else:
         x = F.linear(x.permute(0, 2, 3, 1), _matrix(pointwise, spec).t(), bias).permute(0, 3, 1, 2)
     return x.contiguous(memory_format=_layout(planar)).detach()
@@ -137,6 +150,13 @@ separable_conv = define(
 )
 
 
+def _torch_is_faster(x: Tensor, planar: bool) -> bool:
+    """At bfloat16 on a CPU. For contiguous input it must first transpose the weights."""
+    if not (_CPU_MULTIPLIES_BFLOAT16 and planar):
+        return _CPU_MULTIPLIES_BFLOAT16
+    return not torch.compiler.is_compiling() and x.size(1) >= 128 and x.numel() >= 512 * x.size(1)
+
+
 def run(
     x: Tensor,
     depthwise: Tensor,
@@ -147,12 +167,18 @@ def run(
     planar: bool,
 ) -> Tensor:
     """The op, or torch's convolutions where it has no kernel. `text` is `spec.text()`."""
-    cast = stages.autocast_dtype(x)
-    if cast is not None and torch.float64 not in (x.dtype, pointwise.dtype):
-        x, depthwise, pointwise = x.to(cast), depthwise.to(cast), pointwise.to(cast)
-        bias = None if bias is None else bias.to(cast)
-    if x.dtype != pointwise.dtype:
-        raise TypeError(f"input must be {pointwise.dtype}, as the weights are, got {x.dtype}")
-    if spec.groups > 1 or (x.is_cpu and x.dtype != torch.float32):
+    dtype = stages.autocast_dtype(x)
+    if dtype is None or torch.float64 in (x.dtype, pointwise.dtype):
+        if (dtype := x.dtype) != pointwise.dtype:
+            raise TypeError(f"input must be {pointwise.dtype}, as the weights are, got {dtype}")
+    has_kernel = spec.groups == 1 and dtype != torch.float64
+    if dtype == torch.bfloat16 and x.is_cpu and _torch_is_faster(x, planar):
+        has_kernel = False
+    working = torch.float32 if has_kernel and x.is_cpu else dtype
+    if not x.dtype == pointwise.dtype == working:
+        x, depthwise, pointwise = x.to(working), depthwise.to(working), pointwise.to(working)
+        bias = None if bias is None else bias.to(working)
+    if not has_kernel:
         return in_torch(x, depthwise, pointwise, bias, spec, planar)
-    return separable_conv(x, depthwise, pointwise, bias, text, planar)
+    out = separable_conv(x, depthwise, pointwise, bias, text, planar)
+    return out if working == dtype else out.to(dtype)

@@ -185,6 +185,14 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tens
     return F.conv2d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)
 
 
+def unfolded(padded: Tensor, spec: Spec, rows: int) -> Tensor:
+    """A view of each window's taps, in two more dimensions. `rows` is the dimension of the rows."""
+    for axis, dilation in enumerate(spec.dilation):
+        span = dilation * (spec.kernel[axis] - 1) + 1
+        padded = padded.unfold(rows + axis, span, spec.stride[axis])[..., ::dilation]
+    return padded
+
+
 def shortcut(x: Tensor, spec: Spec) -> Tensor:
     """x in the shape of the stage's output, with no parameters.
 
