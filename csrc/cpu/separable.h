@@ -72,6 +72,7 @@ class Separable {
           work.begin = begin, work.end = end;
           work.in = t_.from_planar ? scratch + in_at : t_.in;
           work.out = t_.to_planar ? scratch + out_at : t_.out + begin * a_.out_channels;
+          work.reads = upcoming_reads(begin, end), work.writes = upcoming_writes(begin, end);
           if (t_.from_planar) {
             work.skipped = input_begin(begin);
             transpose(false, t_.in, scratch + in_at, work.skipped, input_end(end));
@@ -92,12 +93,19 @@ class Separable {
     return lesser(panels() * column / columns_ * kPanel, a_.out_channels);
   }
 
+  // A band stops with an image if it can.
+  int64_t band_end(int64_t begin, int64_t end) const {
+    if (begin + band_ >= end) return end;
+    const int64_t stop = begin + band_, whole = stop - stop % (a_.y.out * a_.x.out);
+    return whole > begin ? whole : stop;
+  }
+
   template <class Body>
   void each_band(int64_t thread, Body body) const {
     const int64_t stretch = thread / columns_, stretches = threads_ / columns_;
     const int64_t end = pixels_ * (stretch + 1) / stretches;
-    for (int64_t begin = pixels_ * stretch / stretches; begin < end; begin += band_)
-      body(begin, lesser(begin + band_, end));
+    for (int64_t begin = pixels_ * stretch / stretches, stop; begin < end; begin = stop)
+      body(begin, stop = band_end(begin, end));
   }
 
   // The start of the input row `down` below the top of a pixel's window, kept within its image.
@@ -109,6 +117,34 @@ class Separable {
   int64_t input_begin(int64_t begin) const { return input_row(begin, 0); }
   int64_t input_end(int64_t end) const {
     return input_row(end - 1, (a_.y.kernel - 1) * a_.y.dilation + 1);
+  }
+
+  // Pixels [begin, end) of a tensor, near enough for a prefetch. Channels innermost make a
+  // `plane` of 1.
+  static Upcoming pixels_of(const float* tensor, int64_t channels, int64_t plane, int64_t begin,
+                            int64_t end) {
+    const int64_t place = begin % plane, run = ceil_div(4 * (end - begin), 64) * 64 + 64;
+    const uintptr_t image = reinterpret_cast<uintptr_t>(tensor) + 4 * (begin - place) * channels;
+    if (run >= 4 * plane) return {image, 4 * (end - begin) * channels};
+    return {image + 4 * place, run * channels, run, 4 * plane};
+  }
+
+  // While a band is computed: the next one to transpose, or else the rows a tile further on.
+  Upcoming upcoming_reads(int64_t begin, int64_t end) const {
+    const int64_t plane = a_.y.in * a_.x.in;
+    if (!t_.from_planar) {
+      const int64_t first = input_end(begin + tile_ + 1);
+      return pixels_of(t_.in, a_.in_channels, 1, first, input_end(end + tile_ + 1));
+    }
+    if (end == pixels_) return {};
+    return pixels_of(t_.in, a_.in_channels, plane, input_begin(end),
+                     input_end(band_end(end, pixels_)));
+  }
+
+  Upcoming upcoming_writes(int64_t begin, int64_t end) const {
+    if (t_.to_planar) return pixels_of(t_.out, a_.out_channels, a_.y.out * a_.x.out, begin, end);
+    if (columns_ > 1) return {};
+    return pixels_of(t_.out, a_.out_channels, 1, begin + tile_, end + tile_);
   }
 
   // Between pixels [begin, end) of a contiguous tensor and a buffer that holds only those.

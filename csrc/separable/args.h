@@ -24,6 +24,12 @@ struct SeparableArgs {
   SLIM_INLINE int64_t inner_pitch() const { return (ceil_div(inner_channels, 16) | 1) * 16; }
 };
 
+// Memory to prefetch: `bytes` in all, in runs of `run` bytes that start `pitch` bytes apart.
+struct Upcoming {
+  uintptr_t start;
+  int64_t bytes, run = INT64_MAX, pitch = 0;
+};
+
 // One call's share. Its pixels count through the images of `in`, and have their channels innermost.
 struct SeparableWork {
   int64_t begin, end;                  // output pixels
@@ -34,6 +40,7 @@ struct SeparableWork {
   float* out;             // pixel `begin`
   float* inner;           // scratch: (tile, inner_pitch)
   const float** windows;  // scratch: (kWindowBlock, taps)
+  Upcoming reads, writes;
 };
 
 }  // namespace slimtorch

@@ -107,13 +107,8 @@ __attribute__((noinline)) void mix_block(const SeparableArgs& a, const float* in
 inline void separable(const SeparableArgs& a, const SeparableWork& work) {
   const int64_t pitch = a.inner_pitch();
   WindowWalk walk(a, work);
-  const double channels = work.end_channel - work.first_channel;
-  const double pace = double(a.y.in * a.x.in) / (a.y.out * a.x.out) * a.in_channels;
-  const int64_t rows = lesser((a.y.kernel - 1) * a.y.dilation - a.y.before + a.y.stride, a.y.in);
-  Stream input(work.in,
-               (work.begin + work.tile) * pace + (rows * a.x.in - work.skipped) * a.in_channels,
-               pace / channels);
-  Stream output(work.out, work.tile * a.out_channels, a.out_channels / channels);
+  const int64_t all_values = (work.end - work.begin) * (work.end_channel - work.first_channel);
+  Stream input(work.reads, all_values), output(work.writes, all_values);
   for (int64_t first = work.begin; first < work.end; first += work.tile) {
     const int64_t count = lesser(work.tile, work.end - first);
     for (int64_t p = 0; p < count; p += kWindowBlock) {

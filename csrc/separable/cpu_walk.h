@@ -70,29 +70,27 @@ class WindowWalk {
   bool was_regular_ = false;
 };
 
-// Prefetches memory that is used in order, evenly over the multiplications before its use.
+// Prefetches memory evenly over the work on so many values of the output.
 class Stream {
  public:
-  // It starts `lead` floats from `start`. Each value of the output moves it on by `rate` floats.
-  Stream(const float* start, double lead, double rate)
-      : start_(reinterpret_cast<uintptr_t>(start)),
-        due_(4 * lead),
-        rate_(4 * lesser(rate, kMaxRate)),
-        next_(due_) {}
+  Stream(const Upcoming& memory, int64_t values)
+      : memory_(memory), rate_(lesser(double(memory.bytes) / values, kMaxRate)) {}
 
   SLIM_INLINE void advance(int64_t values) {
     due_ += rate_ * values;
-    for (const int64_t end = due_; next_ < end; next_ += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(start_ + next_), 0, 2);
+    for (const int64_t due = due_; done_ < due; done_ += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(memory_.start + place_), 0, 2);
+      if ((place_ += 64) >= memory_.run) place_ = 0, memory_.start += memory_.pitch;
+    }
   }
 
  private:
-  static constexpr double kMaxRate = 8;  // a faster stream is left to the hardware
+  static constexpr double kMaxRate = 32;  // bytes a value. The rest is left to the hardware.
 
-  const uintptr_t start_;
-  double due_;
+  Upcoming memory_;
   const double rate_;
-  int64_t next_;
+  double due_ = 0;
+  int64_t done_ = 0, place_ = 0;
 };
 
 }  // namespace slimtorch::SLIM_TARGET

@@ -38,11 +38,9 @@ def _buffers(block: SeparableBlock, spec: Spec) -> list[Tensor | None]:
         return [*(torch.empty(s, dtype=dtype, device="meta") for s in shapes), None][:3]
     if norm is not None:
         exact = torch.promote_types(dtype, torch.float32)
-        weight, bias, mean, variance, scale, shift = (
-            t if t is None else t.to(exact)
-            for t in (weight, bias, norm.running_mean, norm.running_var, norm.weight, norm.bias)
-        )
-        weight, bias = fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, shift)
+        terms = weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        wide: list[Any] = [t.to(exact) if isinstance(t, Tensor) else t for t in terms]
+        weight, bias = fuse_conv_bn_weights(*wide)
     tensors = (*separable.pack_weights(depthwise, weight, spec), bias)
     return [t if t is None else t.detach().to(dtype, copy=t is bias) for t in tensors]
 

@@ -169,7 +169,8 @@ def run(
     """The op, or torch's convolutions where it has no kernel. `text` is `spec.text()`."""
     dtype = stages.autocast_dtype(x)
     if dtype is None or torch.float64 in (x.dtype, pointwise.dtype):
-        if (dtype := x.dtype) != pointwise.dtype:
+        dtype = x.dtype
+        if dtype != pointwise.dtype:
             raise TypeError(f"input must be {pointwise.dtype}, as the weights are, got {dtype}")
     has_kernel = spec.groups == 1 and dtype != torch.float64
     if dtype == torch.bfloat16 and x.is_cpu and _torch_is_faster(x, planar):
