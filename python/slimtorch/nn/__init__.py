@@ -10,6 +10,7 @@ from slimtorch.nn.compression import (
     compress_output,
 )
 from slimtorch.nn.frozen import FrozenLayer, FrozenSequential
+from slimtorch.nn.frozen_separable import FrozenSeparable
 from slimtorch.nn.separable import SeparableBlock, SeparableConv2d
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "CompressOutput",
     "CompressedTensor",
     "FrozenLayer",
+    "FrozenSeparable",
     "FrozenSequential",
     "SeparableBlock",
     "SeparableConv2d",

@@ -8,6 +8,8 @@ from slimtorch.graph.copying import clone
 from slimtorch.nn import fusion
 from slimtorch.nn.binary import Binary, BinaryConv2d, folded
 from slimtorch.nn.frozen import FrozenLayer, is_hooked
+from slimtorch.nn.frozen_separable import FrozenSeparable
+from slimtorch.nn.separable import SeparableBlock
 from slimtorch.ops import stages
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.stages import Stage
@@ -49,7 +51,7 @@ def _check(name: str, layer: nn.Module, kind: type[nn.Module]) -> None:
     if any(map(is_hooked, layer.modules())):
         raise ValueError(f"cannot freeze {name}: it has forward hooks, which must be removed first")
     for parameter in layer.parameters():
-        check_float_tensor(f"a parameter of {name}", parameter)
+        check_float_tensor(f"a parameter of {name}", parameter, kind is SeparableBlock)
 
 
 def freeze(model: nn.Module) -> nn.Module:
@@ -68,6 +70,9 @@ def freeze(model: nn.Module) -> nn.Module:
         elif isinstance(module, BinaryConv2d):
             _check(name, module, BinaryConv2d)
             replaced[id(module)] = _frozen_conv(module)
+        elif isinstance(module, SeparableBlock):
+            _check(name, module, SeparableBlock)
+            replaced[id(module)] = FrozenSeparable(module)
         else:
             for child_name, child in module.named_children():
                 visit(f"{name}.{child_name}", child)
