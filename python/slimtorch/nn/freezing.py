@@ -14,7 +14,7 @@ from slimtorch.ops import stages
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.stages import Stage
 
-FROZEN = (FrozenLayer,)
+FROZEN = (FrozenLayer, FrozenSeparable)
 
 
 def _stage(conv: BinaryConv2d, has_shortcut: bool = False, is_inner: bool = False) -> Stage:
