@@ -1,6 +1,7 @@
 """Training steps with and without compression, for the tests to compare."""
 
 import contextlib
+import resource
 
 import slimtorch
 import torch
@@ -68,3 +69,12 @@ def forms(report):
 
 def leaf(*shape, device="cpu"):
     return torch.randn(*shape, device=device, requires_grad=True)
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * resource.getpagesize()
+
+
+def same(a, b):
+    return all(torch.equal(p, q) for p, q in zip(a, b, strict=True))

@@ -8,7 +8,7 @@ import slimtorch
 import torch
 import torch.nn.functional as F
 from slimtorch.activations import measure
-from steps import Projection, gradients, images, small_cnn
+from steps import Projection, gradients, images, same, small_cnn
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -23,7 +23,6 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.virtualized import V
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are")
 out_of_reach = pytest.mark.filterwarnings("ignore::slimtorch.LowSavingWarning")
 
 
@@ -130,10 +129,6 @@ def compare(model, x, ratio, amp=False, **settings):
     assert torch.equal(state, torch.get_rng_state())
     errors = [measure.relative_error([pair]) for pair in zip(approximate, exact, strict=True)]
     return errors, saved.report()
-
-
-def same(a, b):
-    return all(map(torch.equal, a, b))
 
 
 def test_a_deep_mlp_holds_less_and_peaks_lower_under_inductor(device):

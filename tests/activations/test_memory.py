@@ -1,14 +1,13 @@
 """The saving is real, and nothing accumulates."""
 
 import gc
-import resource
 
 import pytest
 import slimtorch
 import torch
 import torchvision
 from slimtorch.activations import measure
-from steps import images, leaf, project, small_cnn
+from steps import images, leaf, project, resident_bytes, small_cnn
 from torch import nn
 
 
@@ -34,14 +33,6 @@ def test_the_allocator_agrees_with_the_report_on_resnet18(device, layout):
     assert plain / slim > 10
     assert plain == pytest.approx(saved.report().bytes_before, rel=tolerance)
     assert slim == pytest.approx(saved.report().bytes_after, rel=tolerance)
-
-
-@pytest.fixture
-def _no_collector():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def live_tensor_bytes():
@@ -94,11 +85,6 @@ def test_batches_of_changing_size_keep_memory_bounded(device):
         loss.backward()
         reserved.append(torch.cuda.memory_reserved() if device == "cuda" else resident_bytes())
     assert reserved[-1] - reserved[50] < 32 << 20
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * resource.getpagesize()
 
 
 @pytest.mark.gpu

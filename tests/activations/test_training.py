@@ -1,7 +1,7 @@
 """The context among the other parts of a training loop."""
 
 import contextlib
-import threading
+import copy
 
 import pytest
 import slimtorch
@@ -223,7 +223,6 @@ def test_data_parallel_names_the_cause():
         model(torch.ones(4, device=model.module.weight.device))
 
 
-@pytest.mark.filterwarnings("ignore:.*global hooks")
 @pytest.mark.parametrize("whole_step", [False, True])
 def test_compiled_code_has_right_gradients_and_is_compiled_once(whole_step):
     torch.compiler.reset()
@@ -247,32 +246,21 @@ def test_compiled_code_has_right_gradients_and_is_compiled_once(whole_step):
     assert saved.report().bytes_before > 0
 
 
-def test_an_exception_leaves_no_hooks_behind():
-    model = small_cnn()
-    with pytest.raises(RuntimeError, match="channels"), compress_activations():
-        model(torch.ones(2, 5, 8, 8))
-    assert not torch.overrides.has_torch_function([torch.ones(1)])
-    assert not nn.modules.module._global_forward_hooks
-    assert not nn.modules.module._global_forward_pre_hooks
-    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-
-
-def test_threads_have_their_own_contexts():
-    reports, barrier = {}, threading.Barrier(2)
-
-    def work(width):
-        model, x = small_cnn(width=width), images()
-        with compress_activations() as saved:
-            barrier.wait()
-            loss = project(model(x))
-            barrier.wait()
-        loss.backward()
-        reports[width] = saved.report()
-
-    threads = [threading.Thread(target=work, args=(width,)) for width in (16, 32)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert reports[32].bytes_before == 2 * reports[16].bytes_before
-    assert reports[32].by_layer().keys() == reports[16].by_layer().keys()
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: copy.deepcopy(model),
+    ],
+)
+def test_torch_converts_a_module_in_a_context_and_after_it(convert):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(2, 4)
+    with compress_activations():
+        inside = convert(model, x)
+        assert torch.equal(inside(x), model(x))
+    assert torch.equal(inside(x), model(x))
+    assert torch.equal(convert(model, x)(x), model(x))
+    assert model._compiled_call_impl is None

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import slimtorch
 import torch
-from steps import forms, gradients, images, project, small_cnn
+from steps import forms, gradients, images, project, same, small_cnn
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 
 
 class Net(nn.Module):
@@ -27,10 +28,6 @@ class Net(nn.Module):
 
 def grads(model, x, context=None):
     return gradients(lambda: project(model(x)), model.parameters(), context)[1]
-
-
-def same(a, b):
-    return all(torch.equal(p, q) for p, q in zip(a, b, strict=True))
 
 
 def report(model):
@@ -168,7 +165,7 @@ def test_a_deleted_model_is_freed_without_the_collector():
         gc.enable()
 
 
-@pytest.mark.filterwarnings("ignore::slimtorch.LowSavingWarning", "ignore:.*global hooks")
+@pytest.mark.filterwarnings("ignore::slimtorch.LowSavingWarning")
 @pytest.mark.parametrize("build", [Net, small_cnn])
 @pytest.mark.parametrize("order", ["outside", "inside", "in place"])
 def test_torch_compile(build, order):
@@ -179,16 +176,22 @@ def test_torch_compile(build, order):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    exact, saved = grads(model, x), slimtorch.compress_activations(0)
+    exact, saved, expected = grads(model, x), slimtorch.compress_activations(0), 1
     if order == "outside":
         model = torch.compile(slimtorch.wrap(model, saved), backend=backend)
     elif order == "inside":
         model = slimtorch.wrap(torch.compile(model, backend=backend, fullgraph=True), saved)
     else:
+        # Before torch 2.14, `compile()` makes no graph of a class from torch.nn, wrapped or not.
+        plain, counter = build().eval(), CompileCounter()
+        plain.compile(backend=counter)
+        plain(x)
+        expected = counter.frame_count
+        assert expected == 1 or (build is small_cnn and torch.__version__ < "2.14")
         slimtorch.wrap(model, saved).compile(backend=backend, fullgraph=True)
     for _ in range(3):
         torch.testing.assert_close(grads(model, x), exact)
-    assert len(graphs) == 1
+    assert len(graphs) == expected
     assert saved.report().bytes_before > 0
 
 

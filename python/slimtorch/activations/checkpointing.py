@@ -11,7 +11,7 @@ from torch.utils.checkpoint import (
     checkpoint as torch_checkpoint,  # which ours may be put in place of
 )
 
-from slimtorch.activations import policy
+from slimtorch.activations import compiled, policy
 from slimtorch.activations.context import innermost
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import RECOMPUTED, Approximate, Need
@@ -53,7 +53,7 @@ def checkpoint(
     def run() -> Any:
         return torch_checkpoint(function, *args, use_reentrant=bool(use_reentrant), **kwargs)
 
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if compiled.is_tracing() or not torch.is_grad_enabled():
         return run()
     with contextlib.ExitStack() as stack:
         watcher = innermost.watcher

@@ -15,6 +15,7 @@ from torch._compile import _disable_dynamo
 from slimtorch.activations import compiled
 from slimtorch.activations.budget import Budget
 from slimtorch.activations.ledger import Ledger
+from slimtorch.activations.module_calls import observing
 from slimtorch.activations.needs import EXCLUDED, SMALL
 from slimtorch.activations.planner import Planner
 from slimtorch.activations.report import Report
@@ -132,7 +133,7 @@ class compress_activations:
                     torch.autograd.graph.saved_tensors_hooks(watcher.pack, Slot.restore)
                 )
                 stack.enter_context(watcher)
-                stack.enter_context(watcher.layers.following())
+                stack.enter_context(observing(watcher.layers))
                 stack.callback(setattr, innermost, "watcher", outer)
                 innermost.watcher = watcher
             # Compiled code has no layers to exclude, so all of it is.

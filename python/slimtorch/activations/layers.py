@@ -1,13 +1,12 @@
 """Follows which module is running, to name layers and to apply `exclude`."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from slimtorch.activations.module_hooks import observing
+from slimtorch.activations import compiled
 from slimtorch.layer_selectors import Selector, selects
 
 Surround = Callable[[nn.Module, tuple[Any, ...]], Callable[[], None] | None]
@@ -19,7 +18,6 @@ class Layer(NamedTuple):
 
 
 class _Running(NamedTuple):
-    module: nn.Module
     layer: Layer
     undo: Callable[[], None] | None
 
@@ -45,15 +43,6 @@ class Layers:
     def current(self) -> Layer:
         return self._running[-1].layer if self._running else _OUTSIDE
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        with observing(self):
-            try:
-                yield
-            finally:  # torch skips its hooks on KeyboardInterrupt
-                while self._running:
-                    self.leave(self._running[-1].module)
-
     def _learn(self, module: nn.Module, path: str, excluded: bool) -> None:
         for item in self._exclude:
             if selects(item, module, path):
@@ -65,6 +54,7 @@ class Layers:
         for name, child in module.named_children():
             self._learn(child, f"{path}.{name}" if path else name, excluded)
 
+    @compiled.inlined_or_eager
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if module not in self._known:
             self._learn(module, "", False)
@@ -73,10 +63,9 @@ class Layers:
         layer = self._known[module]
         if self.current.excluded:
             layer = Layer(layer.name, True)
-        self._running.append(_Running(module, layer, self._surround(module, args)))
+        self._running.append(_Running(layer, self._surround(module, args)))
 
-    def leave(self, module: nn.Module) -> None:
-        if self._running and self._running[-1].module is module:
-            undo = self._running.pop().undo
-            if undo is not None:
-                undo()
+    @compiled.inlined_or_eager
+    def leave(self) -> None:
+        if undo := self._running.pop().undo:
+            undo()

@@ -146,11 +146,7 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if (
-            torch.compiler.is_compiling()
-            or func in _IDLE
-            or self._whereabouts() != self._entered_in
-        ):
+        if compiled.is_tracing() or func in _IDLE or self._whereabouts() != self._entered_in:
             return func(*args, **kwargs)
         if func in _EXPOSING and has_plain_memory(args[0]):
             self._memories.forget(args[0])

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch._guards import TracingContext
 
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.planner import Planner
@@ -59,11 +60,27 @@ def has_counted(saved: Tensor) -> bool:
     return saved.grad_fn is None or saved.grad_fn._sequence_nr() == number - 1  # type: ignore[attr-defined]
 
 
+def is_tracing() -> bool:
+    """Whether this thread compiles or exports. torch's own flag is one for all threads."""
+    return torch.compiler.is_compiling() and (
+        torch.compiler.is_dynamo_compiling() or TracingContext.try_get() is not None
+    )
+
+
+def _skipped(function: Function, below: eval_frame._FrameAction) -> Function:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, below)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def inlined_or_eager(function: Function) -> Function:
     """Dynamo may trace `function` as a part of its caller, but starts no graph in it or below."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
+    return _skipped(function, eval_frame._FrameAction.SKIP)
+
+
+def passed_over(function: Function) -> Function:
+    """Dynamo starts no graph in `function`, but may in what it calls."""
+    return _skipped(function, eval_frame._FrameAction.DEFAULT)
 
 
 @contextlib.contextmanager
