@@ -78,7 +78,7 @@ class Geometry {
     g.plane_stride_ = shape[2] * g.row_stride_;
     g.granule_ = g.cell == 1 ? window[2] | shape[3] : g.cell;
     g.whole_windows_ = shape[3] / window[2];
-    g.is_line_ = shape[0] * shape[1] * shape[2] == 1;
+    g.is_line_ = shape[0] * shape[1] * shape[2] == 1 && g.size == window[2];
     return g;
   }
 

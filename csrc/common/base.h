@@ -4,6 +4,13 @@
 #include <cstdint>
 #include <cstring>
 
+// Forced inlining has a sanitizer's checks compiled again at each call, which takes minutes.
+#ifdef __SANITIZE_ADDRESS__
+#define SLIM_INLINED
+#else
+#define SLIM_INLINED __attribute__((always_inline))  // also for a lambda
+#endif
+
 #ifdef __CUDACC__
 #define SLIM_INLINE __host__ __device__ __forceinline__
 #define SLIM_LANE __device__ __forceinline__
@@ -11,13 +18,12 @@
 #define SLIM_UNROLL_GPU SLIM_UNROLL  // keeps a whole group in registers
 #define SLIM_ROLLED _Pragma("unroll 1")
 #else
-#define SLIM_INLINE inline __attribute__((always_inline))
+#define SLIM_INLINE inline SLIM_INLINED
 #define SLIM_LANE SLIM_INLINE
 #define SLIM_UNROLL _Pragma("GCC unroll 16")
 #define SLIM_ROLLED _Pragma("GCC unroll 1")
 #define SLIM_UNROLL_GPU SLIM_ROLLED
 #endif
-#define SLIM_INLINED __attribute__((always_inline))  // for a lambda
 
 namespace slimtorch {
 

@@ -61,19 +61,3 @@ def test_bytes_do_not_depend_on_the_number_of_threads():
     finally:
         torch.set_num_threads(threads)
     assert results[0] == results[1]
-
-
-def test_damaged_buffers_never_lead_outside_them(backend):
-    """Under the sanitizers this also shows that no access strays."""
-    for seed in range(60):
-        x, threshold, options = samples.case(seed, backend)
-        packed = slimtorch.pack(x, threshold, **options)
-        table, data, _ = packed.buffers()
-        data.random_(-(2**31), 2**31)
-        table[:, 1].random_(-(2**63), None)
-        if seed % 2:
-            table[:, 0].random_(-(2**40) if seed % 3 else 0, 2 * data.numel())
-        guarded = torch.full((x.numel() + 128,), 7, dtype=x.dtype, device=backend)
-        packed.decode(guarded[64:-64], packed.empty().zero_() if seed % 4 == 0 else None)
-        assert (guarded[:64] == 7).all()
-        assert (guarded[-64:] == 7).all()

@@ -19,9 +19,9 @@ from slimtorch.activations.needs import (
 )
 from slimtorch.activations.slot import Slot, unchanged
 from slimtorch.activations.values import Fused, Layout, Recipe, Value, dense_like
-from slimtorch.ops import streams
+from slimtorch.ops import codec, streams
 from slimtorch.ops.derivation import NOTHING, Derivation
-from slimtorch.ops.grouping import Grouping, is_dense, runs
+from slimtorch.ops.grouping import Grouping, is_dense, memory, runs
 from slimtorch.ops.method import Method
 from slimtorch.ops.packed import PackedTensor
 
@@ -177,10 +177,8 @@ class Stash:
             if source.codes is not None and source.tensor is None:
                 out = layout._replace(dtype=source.dtype).empty(self.device)
                 return source._decode(out, step.derivation).to(layout.dtype)
-            # The source is exact. A lossless copy takes it through the same kernel.
             out = source._read(operands[0].layout).clone()
-            grouping, zero = step.grouping or runs(out, None), out.new_zeros(2, 1).float()
-            PackedTensor(out, grouping, zero, 1, Method(), 0).decode(out, None, step.derivation)
+            _derive_in_place(out, step.grouping or runs(out, None), step.derivation)
             return out.as_strided(layout.shape, layout.strides).to(layout.dtype)
 
         pairs = zip(self.sources, operands, strict=True)
@@ -198,6 +196,17 @@ class Stash:
             self._lent, reference = (values, streams.current(self.device)), weakref.ref(self)
             torch.autograd.Variable._execution_engine.queue_callback(lambda: _recall(reference()))
         return values
+
+
+def _derive_in_place(x: Tensor, grouping: Grouping, derivation: Derivation) -> None:
+    """For an exact source, which a lossless copy takes through the kernel that derives.
+
+    A `PackedTensor` would send its size to the host, which a CUDA graph cannot capture.
+    """
+    view = memory(x, grouping.shape)
+    settings = grouping.window, x.new_zeros(2, 1, dtype=torch.float32), 1, Method(), 0
+    table, data, _ = codec.encode(view, *settings)
+    codec.decode(view, *settings, table, data, None, *derivation)
 
 
 def _attends_alike(slot: Slot) -> bool:

@@ -59,8 +59,9 @@ class Thresholds:
 
         The host waits for a size only when scratch is over its budget or the context is closing,
         and never for the newest, so the GPU always has work queued behind the size awaited.
+        A CUDA graph's capture allows no waiting.
         """
-        while self._untrimmed:
+        while self._untrimmed and not streams.is_capturing():
             reference, nbytes = self._untrimmed[0]
             pressed = closing or self._scratch > SCRATCH_BUDGET * self._largest
             packed = reference()

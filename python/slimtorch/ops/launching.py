@@ -19,8 +19,11 @@ def has_kernels(tensors: Sequence[Tensor]) -> bool:
 
 
 def upload(values: ArrayLike, device: torch.device) -> Tensor:
-    """The host does not wait for the device."""
-    return torch.from_numpy(np.asarray(values)).to(device, non_blocking=device.type == "cuda")
+    """The host does not wait for a GPU, which only a copy from pinned memory promises."""
+    tensor = torch.from_numpy(np.asarray(values))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def work_list(counts: Sequence[int], device: torch.device) -> Tensor:

@@ -18,3 +18,6 @@ class Method(NamedTuple):
     representative: int = 0
     keeps_max: int = 0
     keeps_min: int = 0
+
+
+OPTION_COUNTS = Method(2, len(DIFFERENCES), len(REPRESENTATIVES), 2, 2)

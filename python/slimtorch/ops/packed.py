@@ -1,7 +1,6 @@
 """A tensor in the codec's format."""
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch import Tensor
 from slimtorch.ops import codec, streams
 from slimtorch.ops.codec_reference import read_forms
 from slimtorch.ops.derivation import NOTHING, Derivation
-from slimtorch.ops.grouping import Grouping, is_dense, memory
+from slimtorch.ops.grouping import Grouping, memory
 from slimtorch.ops.method import FORMS
+from slimtorch.ops.packed_state import FORMAT_VERSION, check_packed_state
 
-FORMAT_VERSION = 1
 _STORED = {  # keys of the saved state, and their attributes
     "shape": "shape",
     "dtype": "dtype",
@@ -39,7 +38,8 @@ class Size:
             self._event = stream.record_event()
 
     def known(self) -> bool:
-        return self._event is None or self._event.query()
+        """A query would end a CUDA graph's capture with an error."""
+        return self._event is None or (not streams.is_capturing() and self._event.query())
 
     def words(self) -> int:
         """Blocks until that kernel is done. Work that was queued after it keeps the GPU busy."""
@@ -153,20 +153,10 @@ class PackedTensor:
         return {"version": FORMAT_VERSION, **{key: getattr(self, a) for key, a in _STORED.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.get("version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"this PackedTensor has format version {version!r}, and this slimtorch reads "
-                f"version {FORMAT_VERSION}: upgrade slimtorch"
-            )
+        check_packed_state(state, _STORED)
         for key, attribute in _STORED.items():
             setattr(self, attribute, state[key])
-        self._stream, self._trimmed = None, True
-        like = torch.empty_strided(self.shape, self._strides, device="meta")
-        if not is_dense(like) or like.numel() != math.prod(self._view):
-            raise ValueError(
-                f"this PackedTensor is damaged: shape {tuple(self.shape)} with strides "
-                f"{self._strides} is not the array {self._view}"
-            )
+        self.shape, self._stream, self._trimmed = torch.Size(self.shape), None, True
 
     def __repr__(self) -> str:
         return (

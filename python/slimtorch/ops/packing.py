@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from slimtorch.checks import check_choice, check_number
+from slimtorch.ops import streams
 from slimtorch.ops.grouping import dense, runs, window_of, windows
+from slimtorch.ops.launching import upload
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.method import DIFFERENCES, KEEPS, REPRESENTATIVES, Method
 from slimtorch.ops.packed import PackedTensor
-from slimtorch.ops.seeds import fresh_seed
+from slimtorch.ops.seeds import SEEDS, fresh_seed
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -39,14 +41,14 @@ def _threshold_row(name: str, value: float | Tensor, channels: int) -> np.ndarra
     return np.where(row > exact, np.nextafter(row, np.float32(0)), row)
 
 
-def _thresholds(first: float | Tensor, second: float | Tensor | None, channels: int) -> Tensor:
+def _thresholds(first: float | Tensor, second: float | Tensor | None, channels: int) -> np.ndarray:
     full = _threshold_row("threshold", first, channels)
     partial = _threshold_row("partial_threshold", 0 if second is None else second, channels)
     if second is not None and (partial < full).any():
         raise ValueError(f"partial_threshold must be at least threshold ({first}), got {second}")
     rows = np.zeros((2, max(len(full), len(partial))), np.float32)
     rows[0], rows[1] = full, partial
-    return torch.from_numpy(rows)
+    return rows
 
 
 def pack(
@@ -85,6 +87,10 @@ def pack(
             large as `x` is then held until `trim()`.
     """
     check_float_tensor("x", x)
+    if streams.is_capturing(x.device):
+        raise RuntimeError(
+            "pack cannot be captured in a CUDA graph: the size of its result depends on the values"
+        )
     partial = partial_threshold is not None
     check_choice("keep", keep, KEEPS)
     method = Method(
@@ -94,7 +100,7 @@ def pack(
         keeps_max=int(partial and keep != "min"),
         keeps_min=int(partial and keep != "max"),
     )
-    if seed is not None and not (type(seed) is int and 0 <= seed < 2**63):
+    if seed is not None and not (type(seed) is int and 0 <= seed < SEEDS):
         raise ValueError(f"seed must be an int from 0 to 2**63 - 1, got {seed!r}")
     if channel_dim is None:
         several = any(
@@ -113,7 +119,7 @@ def pack(
         grouping = runs(x, channel_dim)
     else:
         window = window_of(x, group)
-        if channel_dim is not None and thresholds.size(1) > 1 and window[channel_dim] > 1:
+        if channel_dim is not None and thresholds.shape[1] > 1 and window[channel_dim] > 1:
             raise ValueError(
                 f"group {group!r} spans channels (dimension {channel_dim}), "
                 "which have a threshold each"
@@ -122,7 +128,7 @@ def pack(
     packed = PackedTensor(
         x,
         grouping,
-        thresholds.to(x.device, non_blocking=x.is_cuda),
+        upload(thresholds, x.device),
         1 if channel_dim is None else x.stride(channel_dim),
         method,
         fresh_seed() if seed is None else seed,

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import distributed
 
+SEEDS = 2**63  # as many as an op's integer holds
+
 _local = threading.local()
 
 
@@ -34,4 +36,4 @@ def fresh_seed() -> int:
 
 
 def seeds_from(seed: int) -> Iterator[int]:
-    return (number % 2**63 for number in itertools.count(seed, 0x9E3779B97F4A7C15))
+    return (number % SEEDS for number in itertools.count(seed, 0x9E3779B97F4A7C15))
