@@ -1,10 +1,12 @@
 """When the host waits for the GPU, shown on a stream that runs only as far as it is made to."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import slimtorch
 import torch
 from slimtorch.ops import codec, streams
-from steps import images, leaf, project, small_cnn
+from steps import compare, forms, images, leaf, project, same, small_cnn
 from torch import nn
 
 
@@ -25,6 +27,7 @@ class Event:
         self.stream, self.place = stream, place
 
     def query(self):
+        assert not streams.is_capturing(), "CUDA would end the capture with an error"
         return self.stream.done >= self.place
 
     def synchronize(self):
@@ -80,6 +83,40 @@ def test_a_non_blocking_pack_waits_only_for_its_size(stream):
     assert not stream.backlogs
     assert packed.nbytes < x.nbytes / 8
     assert torch.equal(slimtorch.unpack(packed), restored)
+
+
+def test_a_capture_leaves_the_sizes_of_earlier_steps_alone(stream, monkeypatch):
+    x, layer = leaf(256, 64), nn.Linear(64, 64)
+
+    def steps():
+        return [slimtorch.checkpoint(layer, x + 1).sum() for _ in range(3)]
+
+    def warm_up_and_capture():
+        warm = steps()
+        assert stream.done < stream.queued
+        monkeypatch.setattr(streams, "is_capturing", lambda device=None: True)
+        return warm, steps()
+
+    with ThreadPoolExecutor(1) as pool:  # a thread's checkpoints share a store that lasts
+        _, captured = pool.submit(warm_up_and_capture).result()
+    assert stream.queued == 3
+    exact = torch.autograd.grad(layer(x + 1).sum(), layer.weight)
+    assert same(torch.autograd.grad(captured[-1], layer.weight), exact)
+    with pytest.raises(RuntimeError, match="pack cannot be captured"):
+        slimtorch.pack(x, 0.5, non_blocking=True)
+
+
+def test_deriving_from_an_exact_source_sends_nothing_to_the_host(stream):
+    x, norm, layer = leaf(256, 64), nn.LayerNorm(64), nn.Linear(64, 64)
+
+    def loss():
+        h = x + 1
+        return project(layer(norm(h))) + project(h.sin())
+
+    errors, report = compare(loss, [layer.weight], ratio=1)
+    assert "derived" in forms(report)
+    assert errors[0] < 1e-5
+    assert stream.queued == 0
 
 
 @pytest.mark.gpu

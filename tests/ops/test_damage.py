@@ -75,7 +75,9 @@ def damaged_state(state, rng):
         return rng.choice(JUNK)
     if kind < 0.05:
         return {k: v for k, v in state.items() if k != key}
-    return with_another_shape(state, rng) if kind < 0.25 else state | {key: damaged(state[key], rng)}
+    return (
+        with_another_shape(state, rng) if kind < 0.25 else state | {key: damaged(state[key], rng)}
+    )
 
 
 def assert_unpacks(packed):

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from prunable import assert_same, block, chain, conv, net, task, train, zeroed
+from slimtorch.ops import streams
 from torch import nn, optim
 
 X = torch.randn(1, 3, 8, 8)
@@ -386,3 +387,18 @@ def test_all_ranks_choose_the_same_filters(tmp_path, monkeypatch):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert first["1.0.weight"].shape[:2] == (8, 8)
+
+
+def test_a_cuda_graph_may_capture_a_step_only_once_the_choice_is_held(monkeypatch):
+    model, optimizer, pruner = setup()
+    pruner.step()
+    monkeypatch.setattr(streams, "is_capturing", lambda device=None: True)
+    optim.SGD(nn.Linear(2, 2).parameters(), 0.1).step()
+    with pytest.raises(RuntimeError, match=r"CUDA graph.*hold\(\)"):
+        train(model, optimizer)
+    pruner.hold()
+    ages = pruner._masks.ages
+    train(model, optimizer)
+    pruner.hold()
+    assert pruner._masks.ages is ages
+    assert_same(model, pruner.finalize(), X)

@@ -1,7 +1,6 @@
 """`tune_threshold`: the largest threshold that keeps a target accuracy."""
 
 import math
-import numbers
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from slimtorch.checks import check_integer, check_number
 from slimtorch.ops.packing import check_threshold
 from slimtorch.tables import megabytes, table
 
@@ -119,8 +119,7 @@ def tune_threshold(
     if not 0 < check_threshold("initial", initial) < math.inf:
         raise ValueError(f"initial must be finite and above 0, got {initial!r}")
     check_threshold("tolerance", tolerance)
-    if type(max_evaluations) is not int or max_evaluations < 1:
-        raise ValueError(f"max_evaluations must be an int of 1 or more, got {max_evaluations!r}")
+    check_integer("max_evaluations", max_evaluations, 1)
     if not isinstance(higher_is_better, bool):
         raise TypeError(f"higher_is_better must be True or False, got {higher_is_better!r}")
 
@@ -162,8 +161,7 @@ def _outcome(returned: object) -> tuple[float, float | None]:
 
 
 def _number(name: str, value: Any) -> float:
+    """Also from a tensor of one value, or from a bool, such as a score of passed or failed."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    return float(value)
+    return check_number(name, int(value) if isinstance(value, bool) else value)

@@ -74,14 +74,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _convolution_backward(
     grad: Tensor, x: Tensor, weight: Tensor, spec: Spec, for_x: bool, for_weight: bool
 ) -> tuple[Tensor, Tensor]:
-    is_even = spec.before == spec.after
-    x, padding = (x, spec.before) if is_even else (F.pad(x, spec.padding), (0, 0))
+    x, padding = stages.padded_if_uneven(x, spec)
     window = (spec.stride, padding, spec.dilation, False, (0, 0), spec.groups)
     with stages.without_autocast(x):
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
             grad, x, weight, None, *window, (for_x, for_weight, False)
         )
-    if for_x and not is_even:
+    if for_x and spec.before != spec.after:
         grad_x = F.pad(grad_x, [-side for side in spec.padding])
     return grad_x, grad_weight
 

@@ -180,9 +180,13 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False)
 
 
+def padded_if_uneven(x: Tensor, spec: Spec) -> tuple[Tensor, Pair]:
+    """The input and the padding for torch's convolution, which pads both sides alike."""
+    return (x, spec.before) if spec.before == spec.after else (F.pad(x, spec.padding), (0, 0))
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tensor:
-    is_even = spec.before == spec.after
-    x, padding = (x, spec.before) if is_even else (F.pad(x, spec.padding), (0, 0))
+    x, padding = padded_if_uneven(x, spec)
     return F.conv2d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)
 
 

@@ -27,7 +27,7 @@ from slimtorch.pruning.levels import allowed_levels
 from slimtorch.pruning.masks import FOREVER, Masks
 from slimtorch.pruning.report import PruningReport, StepResult, report_of
 from slimtorch.pruning.selection import Selection
-from slimtorch.pruning.tensors import Bound, Layout, Score
+from slimtorch.pruning.tensors import Bound, Pieces, Score
 from slimtorch.pruning.trial import Trial, proven
 
 
@@ -115,19 +115,19 @@ class FilterPruner:
         self._scope = find_scope(self._model, example, submodule)
         part = self._scope.of(self._model)
         self._structure = _structure(part, self._scope, ignored)
-        self._layout = Layout(self._structure)
+        self._pieces = Pieces(self._structure)
         levels = allowed_levels(self._structure, round_to or (1 if measure == "rate" else None))
-        self._selection = Selection(self._structure, self._layout, levels, measure, amount)
-        self._masks = Masks(part, self._layout, min(chances, FOREVER - 1), restart)
+        self._selection = Selection(self._structure, self._pieces, levels, measure, amount)
+        self._masks = Masks(part, self._pieces, min(chances, FOREVER - 1), restart)
         self._scorer: tuple[Bound, Callable[[], Tensor]] | None = None
-        self._steps, self._held = 0, False
+        self._steps = 0
         if unseen := self._structure.unseen():
             warnings.warn(
                 f"the example inputs do not reach {self._scope.full_name(unseen[0])}, so it keeps "
                 "its shape. If it reads channels that may be pruned, ignore their layers",
                 stacklevel=2,
             )
-        if not self._layout.scored:
+        if not self._pieces.scored:
             warnings.warn("no filter of this model can be removed: report() says why", stacklevel=2)
 
     def _scores(self, bound: Bound) -> Tensor:
@@ -142,27 +142,30 @@ class FilterPruner:
         bound = masks.bound()
         before = ages = masks.ages
         steps = self._steps + 1
-        if not self._held and self._layout.scored:
+        if not masks.held and self._pieces.scored:
             masks.wake(bound, 1)  # if no optimizer has
             progress = 1 - max(1 - steps / self._ramp, 0) ** 3
             chosen = self._selection.choose(self._scores(bound), ages > masks.patience, progress)
             # Else filters may displace each other for ever, and the last step cuts some in use.
-            self._held = steps >= self._ramp + masks.patience
-            ages = (torch.full_like(ages, FOREVER) if self._held else ages + 1) * chosen
+            masks.held = steps >= self._ramp + masks.patience
+            ages = (torch.full_like(ages, FOREVER) if masks.held else ages + 1) * chosen
             if self._ranks is not None:
                 dist.broadcast(ages, group=self._ranks, group_src=0)
         self._steps = steps
         masks.any_retired |= steps > masks.patience
-        masks.erase(bound, ages, self._held)
-        return StepResult(before, ages, masks.patience, self._layout.filter_units)
+        masks.erase(bound, ages)
+        return StepResult(before, ages, masks.patience, self._pieces.filter_units)
 
     def hold(self) -> None:
         """Fixes the last step's choice: those filters are zeroed, and stay so through training."""
         if not self._steps:
             self.step()
-        masks, self._held = self._masks, True
-        masks.any_retired = True
-        masks.erase(masks.bound(), masks.ages.clamp(max=1) * FOREVER, held=True)
+        masks = self._masks
+        bound = masks.bound()
+        # Ages that are final keep their address, which a CUDA graph may have captured.
+        ages = masks.ages if masks.held else masks.ages.clamp(max=1) * FOREVER
+        masks.held = masks.any_retired = True
+        masks.erase(bound, ages)
 
     def _removed(self) -> Mask:
         return self._masks.ages.cpu().numpy()[:-1] > 0
@@ -176,7 +179,7 @@ class FilterPruner:
 
     def apply(self, model: nn.Module) -> None:
         """Zeroes the chosen filters in a copy of the model, such as a moving average."""
-        bound = self._layout.bind("model", self._scope.of(self._own_or(model)))
+        bound = self._pieces.bind("model", self._scope.of(self._own_or(model)))
         bound.eraser.erase(self._masks.ages.to(bound.device), 0)
 
     def recalibrate(self, batches: Iterable[Any], model: nn.Module | None = None) -> None:
@@ -187,8 +190,8 @@ class FilterPruner:
         statistics.recalibrate(self._own_or(model), batches, self._inputs)
 
     def _check_zero(self, part: nn.Module, removed: Mask, remedy: str) -> None:
-        bound, chosen = self._layout.bind("model", part), np.append(removed, False)
-        for piece, sliced in zip(self._layout.zeroed, bound.slices, strict=True):
+        bound, chosen = self._pieces.bind("model", part), np.append(removed, False)
+        for piece, sliced in zip(self._pieces.zeroed, bound.slices, strict=True):
             learned = piece.name in self._structure.found.parameters and not sliced.is_scale
             indices = sliced.indices(chosen) if learned else None
             if indices is not None and sliced.tensor.index_select(sliced.dim, indices).any():
@@ -225,12 +228,12 @@ class FilterPruner:
 
     def state_dict(self) -> dict[str, Any]:
         """The choice and its progress, as tensors and plain values. The settings are not in it."""
-        return state.dump(self._structure, self._layout, self._masks, self._steps, self._held)
+        return state.dump(self._structure, self._pieces, self._masks, self._steps)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Leaves the model's tensors to its own `load_state_dict`."""
         masks = self._masks
-        ages, rested = state.parse(self._structure, self._layout, state_dict)
+        ages, rested = state.parse(self._structure, self._pieces, state_dict)
         masks.ages, masks.rested = ages.to(masks.bound().device), rested
         masks.any_retired = bool((ages > masks.patience).any())
-        self._steps, self._held = int(state_dict["steps"]), bool(state_dict["held"])
+        self._steps, masks.held = int(state_dict["steps"]), bool(state_dict["held"])

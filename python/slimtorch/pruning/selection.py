@@ -16,7 +16,7 @@ from torch import Tensor
 from slimtorch.graph.structure import Structure
 from slimtorch.graph.ties import Ids
 from slimtorch.ops.launching import upload
-from slimtorch.pruning.tensors import Layout
+from slimtorch.pruning.tensors import Pieces
 
 MOST = 0.9  # of a group that a budget may take
 MAX_LEVELS = 32  # that a budget tells apart in one group
@@ -119,16 +119,16 @@ class Budget:
 
 class Selection:
     def __init__(
-        self, structure: Structure, layout: Layout, levels: list[Ids], measure: str, amount: float
+        self, structure: Structure, pieces: Pieces, levels: list[Ids], measure: str, amount: float
     ) -> None:
         units = structure.units
-        names = {name: i for i, name in enumerate(dict.fromkeys(p.name for p in layout.scored))}
-        layers = np.array([names[piece.name] for piece in layout.scored], np.int64)
+        names = {name: i for i, name in enumerate(dict.fromkeys(p.name for p in pieces.scored))}
+        layers = np.array([names[piece.name] for piece in pieces.scored], np.int64)
         spacing = len(names) + 2  # more than any unit's score, so that cells sort apart
         offsets = spacing * np.append(units.cell, len(units.group_of_cell))
         self._constants = _Constants(
-            layers=layers.repeat([len(piece.units) for piece in layout.scored]),
-            units=layout.filter_units,
+            layers=layers.repeat([len(piece.units) for piece in pieces.scored]),
+            units=pieces.filter_units,
             tiny=np.full(len(names), _TINY),
             offsets=offsets.astype(float),
             first=offsets - 1.0,

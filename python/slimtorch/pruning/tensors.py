@@ -28,11 +28,11 @@ class Piece(NamedTuple):
         return tensor if self.parts == 1 else tensor.chunk(self.parts)[self.part]
 
 
-def _pieces(name: str, dim: int, units: Ids) -> Iterator[Piece]:
+def _pieces_of(name: str, dim: int, units: Ids) -> Iterator[Piece]:
     return (Piece(name, dim, part, len(units), row) for part, row in enumerate(units))
 
 
-class Layout:
+class Pieces:
     """Which pieces of a structure's tensors are scored and which are zeroed."""
 
     def __init__(self, structure: Structure) -> None:
@@ -42,12 +42,14 @@ class Layout:
         for layer in structure.filters():
             own = units.of_id[found.axes[str(layer.weight), layer.filter_dim]]
             if (own < self.stays).any():
-                self.scored += _pieces(str(layer.weight), layer.filter_dim, own)
+                self.scored += _pieces_of(str(layer.weight), layer.filter_dim, own)
         masks = {(name, 0): np.array(True) for name in sorted(found.scales)} | found.zeroed
         self.zeroed = [
             piece
             for axis, mask in sorted(masks.items(), key=lambda item: item[0][1])
-            for piece in _pieces(*axis, np.where(mask, units.of_id[found.axes[axis]], self.stays))
+            for piece in _pieces_of(
+                *axis, np.where(mask, units.of_id[found.axes[axis]], self.stays)
+            )
             if (piece.units < self.stays).any()
         ]
         gammas = [found.gammas[p.name][0] for p in self.scored if p.name in found.gammas]
@@ -87,37 +89,37 @@ class Layout:
 class Bound:
     """Holds views of the tensors, so their addresses are not reused while it lives."""
 
-    def __init__(self, layout: Layout, name: str, tensors: list[Tensor]) -> None:
-        self.layout, self.addresses = layout, [tensor.data_ptr() for tensor in tensors]
-        self.tensors = dict(zip(layout.names, tensors, strict=True))
+    def __init__(self, pieces: Pieces, name: str, tensors: list[Tensor]) -> None:
+        self.pieces, self.addresses = pieces, [tensor.data_ptr() for tensor in tensors]
+        self.tensors = dict(zip(pieces.names, tensors, strict=True))
         self.identities = set(map(id, tensors))
         self.data = {key: tensor.data for key, tensor in self.tensors.items()}
         for key, tensor in self.data.items():
-            if tensor.shape != (shape := layout.found.shapes[key]):
+            if tensor.shape != (shape := pieces.found.shapes[key]):
                 raise ValueError(
                     f"{name} must have the shapes that were analysed: {key} was {tuple(shape)}, "
                     f"got {tuple(tensor.shape)}"
                 )
         gpu = bool(tensors) and tensors[0].is_cuda
         self.device = tensors[0].device if gpu else torch.device("cpu")  # for ages and selection
-        scales = layout.found.scales
+        scales = pieces.found.scales
         self.slices = [
-            Sliced(p.of(self.data[p.name]), p.dim, p.units, p.name in scales) for p in layout.zeroed
+            Sliced(p.of(self.data[p.name]), p.dim, p.units, p.name in scales) for p in pieces.zeroed
         ]
         self.eraser = Eraser(self.slices)
 
     def _scored(self, piece: Piece) -> Scored:
         weight = piece.of(self.data[piece.name]).transpose(0, piece.dim)
-        scale, offset = self.layout.found.gammas.get(piece.name, ("", 0))
+        scale, offset = self.pieces.found.gammas.get(piece.name, ("", 0))
         first = offset + piece.part * len(weight)
         gamma, beta = (
             self.data[name].flatten()[first : first + len(weight)] if name else None
-            for name in (scale, self.layout.betas.get(scale))
+            for name in (scale, self.pieces.betas.get(scale))
         )
         return Scored(weight, gamma, beta)
 
     def scorer(self, power: int, score: Score | None) -> Callable[[], Tensor]:
-        layers = [self._scored(piece) for piece in self.layout.scored]
+        layers = [self._scored(piece) for piece in self.pieces.scored]
         if score is None:
             return ModelScores(layers, power)
         return lambda: torch.cat([_custom(score, *layer[:2]).to(self.device) for layer in layers])

@@ -16,7 +16,7 @@ from slimtorch.graph.resizing import resized
 from slimtorch.graph.structure import Structure
 from slimtorch.graph.tracing import Example, TraceError, first_line, in_mode
 from slimtorch.graph.walk import Mask
-from slimtorch.pruning.tensors import Layout
+from slimtorch.pruning.tensors import Pieces
 
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3}
 _SLACK = 30  # for the user's own weights, so that rounding cannot fail what the trial passed
@@ -98,10 +98,10 @@ class Trial:
         return resized(self._model, "", self._structure, ~removed)
 
     def _masked(self, removed: Mask) -> nn.Module:
-        layout, ages = Layout(self._structure), np.append(removed, False).astype(np.int32)
-        changed = {piece.name for piece in layout.zeroed if ages[piece.units].any()}
+        pieces, ages = Pieces(self._structure), np.append(removed, False).astype(np.int32)
+        changed = {piece.name for piece in pieces.zeroed if ages[piece.units].any()}
         masked = clone(self._model, lambda name, t: t.clone() if name in changed else t)
-        bound = layout.bind("model", masked)
+        bound = pieces.bind("model", masked)
         bound.eraser.erase(torch.from_numpy(ages).to(bound.device), 1)
         return masked
 

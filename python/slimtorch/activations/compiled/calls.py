@@ -17,7 +17,7 @@ from slimtorch.ops import fields, fixed, gates, streams
 from slimtorch.ops.derivation import NOTHING
 from slimtorch.ops.seeds import fresh_seed
 
-LAYER = "(compiled code)"
+_LAYER_NAME = "(compiled code)"
 
 Ints = list[int]
 
@@ -56,7 +56,7 @@ def _begin(device: torch.device, rows: str, nbytes: Ints) -> Tensor:
     session.counted = torch._C._autograd._get_sequence_nr()
     session.slack += nbytes[-1]
     for (form, reason), *sizes in zip(json.loads(rows), nbytes[:-1:2], nbytes[1::2], strict=True):
-        session.ledger.add(LAYER, form, reason, *sizes)
+        session.ledger.add(_LAYER_NAME, form, reason, *sizes)
     seed = fresh_seed()
     replays = session.planner.replays(device)
     if streams.is_capturing(device):  # the caller's own CUDA graph repeats the host's seed
