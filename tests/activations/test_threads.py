@@ -11,38 +11,16 @@ from steps import images, leaf, project, same, small_cnn
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-PATIENCE = 60  # seconds, after which a thread takes the other to have failed
-
 
 @contextlib.contextmanager
-def elsewhere(work):
-    """The body runs while another thread is in `work(pause)`, at its call of `pause()`."""
-    paused, over = threading.Event(), threading.Event()
-
-    def pause():
-        paused.set()
-        assert over.wait(PATIENCE)
-
+def a_context_in_another_thread():
+    saved = compress_activations()
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work, pause)
-        future.add_done_callback(lambda _: paused.set())
+        pool.submit(saved.__enter__).result()
         try:
-            assert paused.wait(PATIENCE)
-            assert not future.done()
             yield
         finally:
-            over.set()
-            future.result()
-
-
-def in_a_context(pause):
-    with compress_activations():
-        pause()
-
-
-def compiling(pause):
-    torch.compiler.reset()
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: pause() or graph)(torch.ones(1))
+            pool.submit(saved.__exit__, None, None, None).result()
 
 
 @pytest.mark.filterwarnings("ignore::slimtorch.LowSavingWarning")
@@ -65,7 +43,7 @@ def test_threads_that_share_a_model_get_what_each_gets_alone(settings):
         with ThreadPoolExecutor(1) as pool:  # a new thread counts its seeds from the start
             return pool.submit(work, *job).result()
 
-    barrier = threading.Barrier(2, timeout=PATIENCE)
+    barrier = threading.Barrier(2, timeout=60)
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda job: work(*job, barrier.wait), jobs))
     for found, wanted in zip(together, map(alone, jobs), strict=True):
@@ -74,11 +52,22 @@ def test_threads_that_share_a_model_get_what_each_gets_alone(settings):
 
 def test_a_thread_that_compiles_does_not_stop_compression():
     model, x = wrap(small_cnn(), exclude="8"), images()
-    model(x)
-    alone = context_of(model).report()
-    with elsewhere(compiling):
+    reports = []
+
+    def work():
         model(x)
-    assert context_of(model).report() == alone
+        reports.append(context_of(model).report())
+
+    def backend(graph, _):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(work).result()
+        return graph
+
+    work()
+    torch.compiler.reset()
+    torch.compile(lambda x: x + 1, backend=backend)(x)
+    alone, beside = reports
+    assert beside == alone
 
 
 class Square(nn.Module):
@@ -103,7 +92,10 @@ def test_a_checkpoint_around_compiled_code_beside_another_context(own, hooked):
         torch.compile(model, backend="aot_eager", fullgraph=True),
     )
     exact = torch.autograd.grad(project(model(x)), leaves)
-    with elsewhere(in_a_context), compress_activations(0) if own else contextlib.nullcontext():
+    with (
+        a_context_in_another_thread(),
+        compress_activations(0) if own else contextlib.nullcontext(),
+    ):
         loss = project(checkpoint(run, x, use_reentrant=False))
     torch.testing.assert_close(torch.autograd.grad(loss, leaves), exact)
 

@@ -188,7 +188,7 @@ def test_torch_compile(build, order):
         plain(x)
         expected = counter.frame_count
         assert expected == 1 or (build is small_cnn and torch.__version__ < "2.14")
-        slimtorch.wrap(model, saved).compile(backend=backend, fullgraph=True)
+        slimtorch.wrap(model, saved).compile(backend=backend, fullgraph=expected == 1)
     for _ in range(3):
         torch.testing.assert_close(grads(model, x), exact)
     assert len(graphs) == expected

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from slimtorch.activations import compiled
 
@@ -39,7 +40,8 @@ class _Router:
         if module is None:
             return None
         call = module.__dict__.get(_COMPILED)
-        if not compiled.is_tracing():
+        # Dynamo must not see the observers, and a thread that has none should get on fast.
+        if not is_dynamo_compiling() and _thread.observers and not compiled.is_tracing():
             for observer in _thread.observers:
                 call = functools.partial(_observed, observer, module, call or module._call_impl)
         return call
