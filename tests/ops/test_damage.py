@@ -112,7 +112,7 @@ def test_damaged_states(backend):
 
 @pytest.mark.skipif(bool(SANITIZED), reason="ASan reserves terabytes of addresses")
 def test_damaged_states_under_a_memory_cap():
-    fuzz_states(range(20, 22), "cpu")  # starts torch's threads, whose stacks count
+    torch.ones(1 << 22).exp_()  # starts the threads of torch, whose stacks count
     with open("/proc/self/statm") as file:
         in_use = int(file.read().split()[0]) * resource.getpagesize()
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -120,7 +120,7 @@ def test_damaged_states_under_a_memory_cap():
     try:
         with pytest.raises(RuntimeError, match="allocate"):
             torch.empty(1 << 32, dtype=torch.uint8)
-        fuzz_states(range(22, 60), "cpu")
+        fuzz_states(range(20, 60), "cpu")
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
 
