@@ -40,7 +40,7 @@ def main() -> None:
             runs["original_compiled"] = binary.float_runs(model, inputs[""])["compiled"]
         runs = {key: binary.graphed(run, args.device) for key, run in runs.items()}
         if args.peers and not is_gpu:
-            runs["original_onnx_int8"] = binary.onnx_int8(planar, x)
+            runs["original_onnx_int8"] = binary.onnx_run(planar, x, quantize=True)
         times = binary.timed(runs, args)
         for method, us in times.items():
             rows.add(

@@ -54,6 +54,19 @@ def test_a_loaded_model_saves_again_and_loads_into_its_own_kind(path):
         assert_round_trip(assert_round_trip(frozen, original, path), original, path)
 
 
+def test_freezing_folds_the_norms_of_kept_layers(path):
+    model = trained("residual").eval()
+    light = slimtorch.convert(model, X, split=8, rank=9)
+    frozen = slimtorch.freeze(assert_round_trip(light, model, path))
+    assert not any(isinstance(module, nn.BatchNorm2d) for module in frozen.modules())
+    torch.testing.assert_close(frozen(X), model(X))
+    torch.testing.assert_close(slimtorch.freeze(frozen)(X), model(X))
+    light[0][1].register_forward_hook(lambda module, args, out: out)
+    partly = assert_round_trip(slimtorch.freeze(light), model, path)
+    assert isinstance(partly[0][1], nn.BatchNorm2d)
+    assert slimtorch.freeze(light[0][:1])[0].bias is None
+
+
 def test_devices_and_a_cast_after_freezing(path, device):
     model = trained("plain").to(device)
     frozen = slimtorch.freeze(slimtorch.convert(model, X.to(device), split=2)).half()

@@ -7,6 +7,7 @@ from slimtorch.checks import check_module
 from slimtorch.graph.copying import clone
 from slimtorch.nn import fusion
 from slimtorch.nn.binary import Binary, BinaryConv2d, folded
+from slimtorch.nn.folding import with_norms_folded
 from slimtorch.nn.frozen import FrozenLayer, is_hooked
 from slimtorch.nn.frozen_separable import FrozenSeparable
 from slimtorch.nn.separable import SeparableBlock
@@ -54,13 +55,7 @@ def _check(name: str, layer: nn.Module, kind: type[nn.Module]) -> None:
         check_float_tensor(f"a parameter of {name}", parameter, kind is SeparableBlock)
 
 
-def freeze(model: nn.Module) -> nn.Module:
-    """A copy of `model` for inference, in which each binary weight takes one bit.
-
-    It agrees with `model.eval()`. Each binary layer becomes a `FrozenLayer`, and an `nn.Sequential`
-    that has layers to fuse becomes a `FrozenSequential`. `model` is left as it was.
-    """
-    check_module("model", model)
+def frozen_copy(model: nn.Module) -> nn.Module:
     replaced: dict[int, nn.Module] = {}
 
     def visit(name: str, module: nn.Module) -> None:
@@ -83,3 +78,16 @@ def freeze(model: nn.Module) -> nn.Module:
         result.requires_grad_(False)
         fusion.fuse(result)
     return result
+
+
+def freeze(model: nn.Module) -> nn.Module:
+    """A copy of `model` for inference, in which each binary weight takes one bit.
+
+    It agrees with `model.eval()`. Each binary layer becomes a `FrozenLayer`, and an `nn.Sequential`
+    that has layers to fuse becomes a `FrozenSequential`. A `SeparableBlock` becomes a
+    `FrozenSeparable`, and norms that `convert` found behind kept layers are folded into those.
+    `model` is left as it was.
+    """
+    check_module("model", model)
+    with torch.no_grad():
+        return frozen_copy(with_norms_folded(model))

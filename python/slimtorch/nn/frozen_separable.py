@@ -29,6 +29,15 @@ def _check(block: SeparableBlock) -> None:
         raise ValueError(f"block.norm must track running statistics, got {norm}")
 
 
+def fold_norm(weight: Tensor, bias: Tensor | None, norm: Any) -> tuple[Tensor, Tensor]:
+    """A convolution's weight and bias with the BatchNorm behind it, rounded once."""
+    exact = torch.promote_types(weight.dtype, torch.float32)
+    terms = weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+    wide: list[Any] = [t.to(exact) if isinstance(t, Tensor) else t for t in terms]
+    folded, shift = fuse_conv_bn_weights(*wide)
+    return folded.detach().to(weight.dtype), shift.detach().to(weight.dtype)
+
+
 def _buffers(block: SeparableBlock, spec: Spec) -> list[Tensor | None]:
     depthwise, weight, bias = block.depthwise.weight, block.pointwise.weight, block.pointwise.bias
     dtype, norm = weight.dtype, block.norm
@@ -37,10 +46,7 @@ def _buffers(block: SeparableBlock, spec: Spec) -> list[Tensor | None]:
         shapes += [] if bias is None and norm is None else [(len(weight),)]
         return [*(torch.empty(s, dtype=dtype, device="meta") for s in shapes), None][:3]
     if norm is not None:
-        exact = torch.promote_types(dtype, torch.float32)
-        terms = weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        wide: list[Any] = [t.to(exact) if isinstance(t, Tensor) else t for t in terms]
-        weight, bias = fuse_conv_bn_weights(*wide)
+        weight, bias = fold_norm(weight, bias, norm)
     tensors = (*separable.pack_weights(depthwise, weight, spec), bias)
     return [t if t is None else t.detach().to(dtype, copy=t is bias) for t in tensors]
 

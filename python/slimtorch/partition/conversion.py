@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from slimtorch.graph.copying import clone
 from slimtorch.graph.tracing import first_line
 from slimtorch.layer_selectors import Selector
+from slimtorch.nn.folding import PAIR
+from slimtorch.nn.replacements import replacement, without
 from slimtorch.partition import weights
-from slimtorch.partition.reshaping import reshaped, without
+from slimtorch.partition.reshaping import reshaped
 from slimtorch.partition.survey import Site, Survey
 from slimtorch.partition.watching import run_replaced
 from slimtorch.partition.zones import Choice, Options, choose, find_split, zones_of
-from slimtorch.serialization.replacements import replacement
 
 
 class Conversion:
@@ -52,7 +53,12 @@ class Conversion:
                 new[id(old)] = fill(layer, choice.site)
                 if norm is not None:
                     new[id(norm)] = without(norm)
-        return clone(self.survey.model, lambda _, tensor: value(tensor), new)
+        light = clone(self.survey.model, lambda _, tensor: value(tensor), new)
+        for choice in self.choices:
+            if choice.form == "kept" and choice.folds_norm:
+                for module in (choice.site.module, choice.site.norm):
+                    vars(light.get_submodule(self.survey.name_of(module)))[PAIR] = choice.site.name
+        return light
 
     def outline(self) -> nn.Module:
         """The converted model on the meta device."""

@@ -50,7 +50,7 @@ def _operations(choice: Choice) -> int:
 def _peaks(survey: Survey, choices: list[Choice]) -> dict[Site, int]:
     """The most that is alive from each layer up to the next."""
     of_step = {step: choice for choice in choices for step in choice.site.steps}
-    folded = {s.users[0] for s, c in of_step.items() if c.arguments and c.site.norm is not None}
+    folded = {s.users[0] for s, c in of_step.items() if c.folds_norm}
     peaks: dict[Site, int] = {}
     site = survey.sites[0]
     for step, alive in alive_bytes(survey.steps, folded).items():
@@ -68,7 +68,7 @@ def plan_of(survey: Survey, split: int, options: Options) -> Plan:
     for site, choice in zip(survey.sites, conversion.choices, strict=True):
         nbytes = ops = 0
         if choice.form != "removed":
-            ops, is_new = _operations(choice), bool(choice.arguments)
+            ops, is_new = _operations(choice), choice.arguments or choice.folds_norm
             nbytes = _bytes(frozen.get_submodule(site.name)) if is_new else _own_bytes(choice.site)
         binary_ops = ops * (choice.is_binary and options.binary_input)
         rows.append(

@@ -11,16 +11,11 @@ from slimtorch.graph.dataflow import Step
 from slimtorch.graph.resizing import cut, resized
 from slimtorch.graph.structure import Structure, analyse
 from slimtorch.graph.ties import Ids
+from slimtorch.nn.replacements import replacement, without
 from slimtorch.partition.survey import Site, Survey
-from slimtorch.serialization.replacements import replacement
 
 NOISE = 0.5  # on a copied filter, relative to the layer's weights. Equal filters would stay equal.
 Piece = tuple[nn.Module, list[Site]]  # a module that can go, and the layers in it
-
-
-def without(norm: nn.Module) -> nn.Module:
-    """What is left of a norm that a new layer has taken over."""
-    return replacement(norm, "children" if any(True for _ in norm.children()) else "nothing", {})
 
 
 def _residual_blocks(survey: Survey, middle: Sequence[Site]) -> Iterator[Piece]:

@@ -54,6 +54,11 @@ class Choice:
     def is_binary(self) -> bool:
         return self.form.startswith("binary")
 
+    @property
+    def folds_norm(self) -> bool:
+        """Whether the frozen layer does the work of the norm behind it."""
+        return self.site.norm is not None and not self.site.obstacle
+
 
 def all_splits(survey: Survey) -> range:
     """From all hidden convolutions binary, to none."""

@@ -7,9 +7,9 @@ from torch import nn
 
 from slimtorch.graph.copying import REPLACED, clone
 from slimtorch.graph.resizing import note_original
-from slimtorch.nn.freezing import FROZEN, freeze
+from slimtorch.nn.freezing import FROZEN, frozen_copy
+from slimtorch.nn.replacements import replacement
 from slimtorch.serialization.description import Description, MismatchError, check_module
-from slimtorch.serialization.replacements import replacement
 
 _FROZEN_NAMES = {kind.__name__ for kind in FROZEN}
 
@@ -42,7 +42,7 @@ def _frozen(saved: Description, model: nn.Module) -> nn.Module:
                 note_original(module, name, first)
                 resized = torch.empty(entry["shapes"][name], dtype=tensor.dtype, device="meta")
                 setattr(module, name, nn.Parameter(resized) if name in parameters else resized)
-    return freeze(outline.float())
+    return frozen_copy(outline.float())
 
 
 def outline_of(saved: Description, model: nn.Module) -> nn.Module:

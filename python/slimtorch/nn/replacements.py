@@ -7,11 +7,12 @@ from torch import nn
 
 from slimtorch.checks import check_choice, check_number
 from slimtorch.graph.copying import REPLACED, clone
-from slimtorch.nn import BinaryBlock, BinaryLinear, BinarySeparableConv2d, SeparableBlock
-from slimtorch.nn.binary import Binary
-from slimtorch.serialization.description import describe_module
+from slimtorch.graph.describing import describe_module
+from slimtorch.nn.binary import Binary, BinarySeparableConv2d
+from slimtorch.nn.blocks import BinaryBlock, BinaryLinear
+from slimtorch.nn.separable import SeparableBlock
 
-FORMS = ("separable", "binary separable", "binary", "children", "nothing")
+FORMS = ("separable", "binary separable", "binary", "folded", "children", "nothing")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 
 
@@ -24,7 +25,7 @@ def _layer(old: Any, form: str, options: dict[str, Any], factory: dict[str, Any]
         return BinaryLinear(
             options.pop("in_channels"), options.pop("out_channels"), **options, **factory
         )
-    kind = (SeparableBlock, BinarySeparableConv2d, BinaryBlock)[FORMS.index(form)]
+    kind = (SeparableBlock, BinarySeparableConv2d, BinaryBlock, nn.Conv2d)[FORMS.index(form)]
     return kind(**{name: getattr(old, name) for name in _WINDOW}, **options, **factory)
 
 
@@ -42,3 +43,8 @@ def replacement(old: nn.Module, form: str, options: dict[str, Any], **factory: A
     was = {key: value for key, value in describe_module(old).items() if key != "widths"}
     vars(new)[REPLACED] = {"was": was, "form": form, "options": options}
     return new.train(old.training)
+
+
+def without(norm: nn.Module) -> nn.Module:
+    """What is left of a norm that another layer has taken over."""
+    return replacement(norm, "children" if any(True for _ in norm.children()) else "nothing", {})
