@@ -10,6 +10,8 @@ from slimtorch.nn.binary import Binary
 from slimtorch.partition.survey import Site
 
 LATENT_SIZE = 0.1  # of the floats behind binary weights: a few steps of Adam can turn a sign
+# Of its trained scale, for a binary convolution beside a shortcut. It starts out as mostly noise.
+QUIET = 0.1
 
 
 def factors(weight: Tensor, groups: int, rank: int) -> tuple[Tensor, Tensor]:
@@ -67,6 +69,8 @@ def _binary(block: Binary, site: Site) -> None:
     else:
         last.weight.fill_(seen.output_size)
         last.bias.fill_(seen.output_mean)
+    for _, _, norm in halves if block.shortcut else ():
+        norm.weight.mul_(QUIET)
 
 
 @torch.no_grad()
