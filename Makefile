@@ -46,6 +46,7 @@ gpu:
 	$(PYTHON) -m benchmarks.codec $(BENCHMARK)
 	$(PYTHON) -m benchmarks.binary --device cuda --out "$(OUT)"
 	$(PYTHON) -m benchmarks.separable --device cuda --out "$(OUT)"
+	$(PYTHON) -m benchmarks.convert_speed --device cuda --out "$(OUT)" --batches 1 256 --peers
 	$(STEP) --methods slimtorch ratio=24 checkpoint
 	$(STEP) --methods slimtorch ratio=12 checkpoint --bf16
 	$(STEP) --methods slimtorch ratio=8 checkpoint --bf16 --model vit_base_patch16_224 --weights random

@@ -228,12 +228,25 @@ def with_binary_layers():
     return nn.Sequential(block(3, 16), block(16, 32), *blocks, conv(32, 8), conv(8, 2))
 
 
-def test_a_frozen_model_loads_into_one_frozen_on_the_meta_device(path):
+def test_a_frozen_model_loads_into_its_original_frozen_or_not(path):
     frozen = slimtorch.freeze(pruned(with_binary_layers()))
     assert [frozen[0][0].out_channels, frozen[1][0].out_channels] == [8, 32]
     slimtorch.save(frozen, path)
     with torch.device("meta"):
         empty = slimtorch.freeze(with_binary_layers())
     assert_same(frozen, slimtorch.load(empty, path), X)
-    with pytest.raises(ValueError, match="saved from another model"):
-        slimtorch.load(with_binary_layers(), path)
+    assert_same(frozen, slimtorch.load(with_binary_layers(), path), X)
+
+
+def test_a_frozen_file_of_version_1_loads():
+    model = nn.Sequential(
+        slimtorch.nn.SeparableConv2d(3, 8, 3),
+        slimtorch.nn.BinarySeparableConv2d(8, 8, 3, padding=1),
+        slimtorch.nn.BinarySeparableConv2d(8, 8, 3, shortcut=False),
+        nn.MaxPool2d(2),
+        slimtorch.nn.BinaryConv2d(8, 2, 2),
+    )
+    for given in (model, slimtorch.freeze(model)):
+        loaded = slimtorch.load(given, TESTS / "data/frozen-1.safetensors")
+        out = loaded(torch.arange(192.0).view(1, 3, 8, 8).sin())
+        assert out.flatten().tolist() == pytest.approx([2.118675, 0.125676], abs=1e-5)

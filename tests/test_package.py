@@ -108,3 +108,8 @@ def test_the_code_in_the_docs_runs(page, capsys, monkeypatch, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     exec("\n".join(blocks), {})
     assert capsys.readouterr().out
+
+
+def test_the_api_page_has_every_public_name():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+    assert listed == {*slimtorch.__all__, *slimtorch.nn.__all__, "slimtorch"} - {"nn"}

@@ -24,7 +24,7 @@ from slimtorch.pruning.pruner import FilterPruner
 from slimtorch.pruning.report import PruningReport, StepResult
 from slimtorch.serialization.files import load, save
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CheckResult",

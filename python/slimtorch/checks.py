@@ -27,6 +27,12 @@ def check_choice(name: str, value: object, options: Sequence[object]) -> int:
     return options.index(value)
 
 
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
 def check_function(name: str, value: object) -> None:
     """Or None."""
     if value is not None and not callable(value):

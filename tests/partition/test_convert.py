@@ -279,7 +279,7 @@ def test_depth_to_width_cuts_whole_residual_blocks():
         ({"split": "conv9"}, ValueError, "split must name a convolution.*got 'conv9'"),
         ({"split": "7"}, ValueError, "split must name a convolution.*got '7'"),
         ({"rank": 0}, ValueError, "rank must be 1 or more, got 0"),
-        ({"shortcut": "no"}, ValueError, "shortcut must be one of .*got 'no'"),
+        ({"shortcut": "no"}, TypeError, "shortcut must be True or False, got 'no'"),
         ({"depth_to_width": 1}, ValueError, "depth_to_width must be from 0 to below 1, got 1"),
         ({"spilt": 2}, TypeError, "options must be among .*got spilt"),
         ({"ignore": "head"}, ValueError, "ignore must be part of the model, got 'head'"),

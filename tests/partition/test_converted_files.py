@@ -83,7 +83,7 @@ def sample_original():
 def test_files_of_version_2_load(name):
     loaded = slimtorch.load(sample_original(), ROOT / f"tests/data/{name}.safetensors").eval()
     x = torch.arange(192.0).view(1, 3, 8, 8).sin()
-    assert loaded(x).flatten().tolist() == pytest.approx([0, 0], abs=1e-4)
+    assert loaded(x).flatten().tolist() == pytest.approx([0.875214, 1.879823], abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from slimtorch.activations.slot import Slot
 from slimtorch.activations.store import Store
 from slimtorch.activations.thresholds import DEFAULT_THRESHOLD, Thresholds
 from slimtorch.activations.watcher import Watcher
-from slimtorch.checks import check_number, check_state
+from slimtorch.checks import check_flag, check_number, check_state
 from slimtorch.layer_selectors import Selector, as_selectors
 from slimtorch.ops.packing import check_threshold
 
@@ -83,8 +83,7 @@ class compress_activations:
         self._threshold = check_threshold("threshold", given)
         if math.isinf(self._threshold):
             raise ValueError(f"threshold must be finite, got {threshold!r}")
-        if not isinstance(enabled, bool):
-            raise TypeError(f"enabled must be True or False, got {enabled!r}")
+        check_flag("enabled", enabled)
         self._planner = None if ratio is None else Planner(_check_ratio(ratio))
         self._enabled, self._exclude = enabled, as_selectors("exclude", exclude)
         self._ledger = Ledger()

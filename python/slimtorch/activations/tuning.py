@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsFloat
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from slimtorch.checks import check_integer, check_number
+from slimtorch.checks import check_flag, check_integer, check_number
 from slimtorch.ops.packing import check_threshold
 from slimtorch.tables import megabytes, table
 
@@ -120,8 +120,7 @@ def tune_threshold(
         raise ValueError(f"initial must be finite and above 0, got {initial!r}")
     check_threshold("tolerance", tolerance)
     check_integer("max_evaluations", max_evaluations, 1)
-    if not isinstance(higher_is_better, bool):
-        raise TypeError(f"higher_is_better must be True or False, got {higher_is_better!r}")
+    check_flag("higher_is_better", higher_is_better)
 
     result = TuneResult(target, ())
     threshold: float | None = float(initial)

@@ -24,11 +24,12 @@ def _kept_modules(module: nn.Module, replaced: Container[int]) -> Iterator[nn.Mo
 
 def clone(
     model: nn.Module,
-    values: Callable[[str, Tensor], Tensor] = lambda name, tensor: tensor,
+    values: Callable[[str, Tensor], Tensor] | None = lambda name, tensor: tensor,
     replaced: Mapping[int, nn.Module] | None = None,
 ) -> nn.Module:
     """New modules, whose parameters and buffers hold `values(name, detached tensor)`.
 
+    With no `values` they copy themselves, and so keep their classes.
     `replaced` gives other modules for some, by their ids. Those take over the note `REPLACED`.
     """
     memo: dict[int, object] = dict(replaced or {})
@@ -42,7 +43,7 @@ def clone(
             memo[id(attribute)] = attribute.detach().clone()
     needed = {id(t) for m in kept for t in (*m._parameters.values(), *m._buffers.values())}
     for name, tensor in stored_tensors(model).items():
-        if id(tensor) not in needed:
+        if values is None or id(tensor) not in needed:
             continue
         new = values(name, tensor.detach())
         if isinstance(tensor, nn.Parameter):

@@ -10,6 +10,7 @@ from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from slimtorch.checks import check_flag
 from slimtorch.nn.compressed_tensor import CompressedTensor
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.packing import check_threshold, pack
@@ -55,8 +56,7 @@ class _Compression(nn.Module):
             options: Those of `pack`.
         """
         super().__init__()
-        if not isinstance(relative, bool):
-            raise TypeError(f"relative must be True or False, got {relative!r}")
+        check_flag("relative", relative)
         self.relative = relative
         self.options = {"threshold": check_threshold("threshold", threshold), **options}
         pack(torch.zeros(_TRIAL_SHAPE, dtype=torch.float32, device="cpu"), **self.options)

@@ -74,7 +74,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
 
     with torch.no_grad():
         visit("model", model)
-        result = clone(model, lambda _, tensor: tensor.clone(), replaced).eval()
+        result = clone(model, None, replaced).eval()
         result.requires_grad_(False)
         fusion.fuse(result)
     return result

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tqdm.auto import tqdm
 
 from slimtorch.checks import check_choice, check_function, check_integer, check_module, check_number
-from slimtorch.graph.copying import clone
+from slimtorch.graph.copying import clone, stored_tensors
 from slimtorch.graph.scope import unwrapped
 from slimtorch.nn import BinaryConv2d
 from slimtorch.partition.weights import LATENT_SIZE
@@ -107,13 +107,14 @@ def batches(loader: Iterable[Any], model: nn.Module) -> Iterator[tuple[tuple[Any
 def _training(model: nn.Module) -> Iterator[None]:
     """An error leaves the model as it was. An interrupt leaves it as far as it got."""
     modes = {module: module.training for module in model.modules()}
-    state = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    before = {name: t.detach().to("cpu", copy=True) for name, t in stored_tensors(model).items()}
     model.train()
     try:
         with torch.enable_grad():
             yield
     except Exception:
-        model.load_state_dict(state)
+        for name, tensor in stored_tensors(model).items():
+            tensor.detach().copy_(before[name])
         raise
     finally:
         model.zero_grad()

@@ -64,7 +64,7 @@ class SplitResult:
 def _accuracy(model: nn.Module, loader: Loader) -> float:
     """Of the frozen model's first head."""
     frozen, right, count = freeze(model), 0, 0
-    for inputs, target in batches(loader, frozen):
+    for inputs, target in batches(loader, model):
         guess = heads(frozen(*inputs))[0].argmax(1)
         if not isinstance(target, Tensor) or target.shape != guess.shape:
             got = tuple(target.shape) if isinstance(target, Tensor) else target

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from slimtorch.checks import check_choice, check_integer, check_number
+from slimtorch.checks import check_flag, check_integer, check_number
 from slimtorch.ops.library import FLOAT_DTYPES
 from slimtorch.partition.survey import Site, Survey
 
@@ -35,7 +35,7 @@ class Options:
         for name in ("rank", "depth_multiplier"):
             values[name] = check_integer(name, values[name], 1)
         for name in ("binary_input", "shortcut"):
-            values[name] = bool(check_choice(name, values[name], (False, True)))
+            values[name] = check_flag(name, values[name])
         ratio = values["depth_to_width"] = check_number("depth_to_width", values["depth_to_width"])
         if not 0 <= ratio < 1:
             raise ValueError(f"depth_to_width must be from 0 to below 1, got {ratio}")
