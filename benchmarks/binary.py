@@ -17,46 +17,16 @@ import slimtorch
 import torch
 import torch.nn.functional as F
 from slimtorch import _C
-from slimtorch.activations.measure import seconds, step_memory
+from slimtorch.activations.measure import step_memory
 from slimtorch.nn import BinaryConv2d, BinarySeparableConv2d
 from slimtorch.ops import chain, signs, stages
 from torch import Tensor, nn
 
 from benchmarks import harness
-
-Run = Callable[[], object]
-Row = dict[str, object]
+from benchmarks.harness import Row, Run, graphed, timed
 
 SHAPES = ["256x28", "256x14", "512x14", "1024x7", "300x19", "64x56"]
 BLOCKS = 4
-
-
-def graphed(run: Run, device: torch.device) -> Run:
-    if device.type != "cuda":
-        return run
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            run()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        run()
-    return graph.replay
-
-
-def timed(runs: dict[str, Run], args: argparse.Namespace) -> dict[str, float]:
-    """Microseconds a call. Each turn lasts about 20 ms, or one call."""
-
-    def repeat(run: Run, calls: int) -> None:
-        for _ in range(calls):
-            run()
-
-    calls = {
-        name: max(1, int(0.02 / min(seconds(run, args.device) for _ in range(3))))
-        for name, run in runs.items()
-    }
-    turns = {name: functools.partial(repeat, run, calls[name]) for name, run in runs.items()}
-    times = harness.time_each(turns, args.device, args.rounds)
-    return {name: 1e3 * ms / calls[name] for name, ms in times.items()}
 
 
 def like(model: nn.Module, x: Tensor) -> nn.Module:
@@ -174,27 +144,34 @@ def depthwise(x: Tensor, args: argparse.Namespace) -> Row:
 
 def sign(x: Tensor) -> Tensor:
     """The usual straight-through estimator."""
+    if not torch.is_grad_enabled():
+        return x.sign()
     clipped = x.clamp(-1, 1)
     return (x.detach().sign() - clipped).detach() + clipped
 
 
 class PlainBlock(nn.Module):
-    """The default block with its signs and convolutions in plain PyTorch."""
+    """A binary block of one width, with its signs and convolutions in plain PyTorch."""
 
-    def __init__(self, block: BinarySeparableConv2d) -> None:
+    def __init__(self, block: nn.Module) -> None:
         super().__init__()
         self.block = copy.deepcopy(block)
 
     def forward(self, x: Tensor) -> Tensor:
         block: Any = self.block
         for threshold, conv, norm in block.halves():
-            centre, width = map(stages.per_channel, threshold(x))
-            x = norm(plain_conv(conv, (x - centre) / width)) + x
-        return block.activation(x)
+            moved = x
+            if threshold is not None:
+                centre, width = (stages.per_channel(row).to(x.dtype) for row in threshold(x))
+                moved = (x - centre) / width
+            out = norm(plain_conv(conv, moved))
+            x = out + x if block.shortcut else out
+        return x if block.activation is None else block.activation(x)
 
 
-def plain_conv(conv: nn.Conv2d, x: Tensor) -> Tensor:
-    return F.conv2d(sign(x), sign(conv.weight), None, 1, conv.padding, 1, conv.groups)
+def plain_conv(conv: Any, x: Tensor) -> Tensor:
+    x = sign(x) if conv.binary_input else x
+    return F.conv2d(x, sign(conv.weight), None, 1, conv.padding, 1, conv.groups)
 
 
 def saved_bytes(forward: Callable[[], Tensor], x: Tensor) -> int:

@@ -30,7 +30,7 @@ def main() -> None:
         planar = torchvision.models.get_model(name).to(x).eval()
         model = binary.like(copy.deepcopy(planar), x)
         inputs = {"": x.contiguous(memory_format=torch.channels_last), "_contiguous": x}
-        runs: dict[str, binary.Run] = {}
+        runs: dict[str, harness.Run] = {}
         for original, (layout, own) in zip((model, planar), inputs.items(), strict=True):
             runs[f"original{layout}"] = functools.partial(original, own)
             for method in args.methods:
@@ -38,10 +38,10 @@ def main() -> None:
                 runs[method + layout] = functools.partial(slimtorch.freeze(light), own)
         if args.peers:
             runs["original_compiled"] = binary.float_runs(model, inputs[""])["compiled"]
-        runs = {key: binary.graphed(run, args.device) for key, run in runs.items()}
+        runs = {key: harness.graphed(run, args.device) for key, run in runs.items()}
         if args.peers and not is_gpu:
             runs["original_onnx_int8"] = binary.onnx_run(planar, x, quantize=True)
-        times = binary.timed(runs, args)
+        times = harness.timed(runs, args)
         for method, us in times.items():
             rows.add(
                 model=name, batch=batch, method=method, ms=us / 1e3, speedup=times["original"] / us

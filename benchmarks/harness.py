@@ -17,6 +17,9 @@ from slimtorch import _C
 from slimtorch.activations.measure import seconds
 from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 
+Run = Callable[[], object]
+Row = dict[str, object]
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
@@ -60,6 +63,34 @@ def time_each(
             run()
             samples[name].append(seconds(functools.partial(repeat, run), device) / calls * 1e3)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def graphed(run: Run, device: torch.device) -> Run:
+    if device.type != "cuda":
+        return run
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            run()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    return graph.replay
+
+
+def timed(runs: dict[str, Run], args: argparse.Namespace) -> dict[str, float]:
+    """Microseconds a call. Each turn lasts about 20 ms, or one call."""
+
+    def repeat(run: Run, calls: int) -> None:
+        for _ in range(calls):
+            run()
+
+    calls = {
+        name: max(1, int(0.02 / min(seconds(run, args.device) for _ in range(3))))
+        for name, run in runs.items()
+    }
+    turns = {name: functools.partial(repeat, run, calls[name]) for name, run in runs.items()}
+    times = time_each(turns, args.device, args.rounds)
+    return {name: 1e3 * ms / calls[name] for name, ms in times.items()}
 
 
 def _device_name(device: torch.device) -> str:

@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from benchmarks import harness
-from benchmarks.binary import Row, Run, graphed, like, onnx_run, timed
+from benchmarks.binary import like, onnx_run
+from benchmarks.harness import Row, Run, graphed, timed
 
 LAYERS = ["64x64x56x3x1", "64x128x56x3x2", "128x128x28x3x1", "256x256x14x3x1", "512x512x7x3x1"]
 LAYERS += ["300x300x19x3x1", "24x40x33x5x1", "45x91x30x3x2", "160x960x4x7x1", "16x16x8x3x1"]

@@ -1,0 +1,1 @@
+"""One timing of everything that a user can call."""
