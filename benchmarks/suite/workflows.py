@@ -75,7 +75,7 @@ def _training(name: str, make: Callable[[Setting, Any, Tensor], Run], *axes: str
 
 
 def _compressed(**options: Any) -> Callable[[Setting, Any, Tensor], Run]:
-    return lambda *given: _step(*given, context=slimtorch.compress_activations(**options))
+    return lambda s, model, x: _step(s, model, x, None, slimtorch.compress_activations(**options))
 
 
 _EAGER = ("size", "dtype", "layout")
@@ -207,7 +207,10 @@ def _(model: Any, x: Tensor) -> Once:
         state = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
         safetensors.torch.save_file(state, file)
 
-    peers = {"torch": lambda: torch.save(model.state_dict(), file), "safetensors": with_safetensors}
+    peers: dict[str, Run] = {
+        "torch": lambda: torch.save(model.state_dict(), file),
+        "safetensors": with_safetensors,
+    }
     return lambda: slimtorch.save(model, file), peers, None
 
 
