@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from slimtorch import _C
 from slimtorch.activations.measure import step_memory
 from slimtorch.nn import BinaryConv2d, BinarySeparableConv2d
-from slimtorch.ops import chain, signs, stages
+from slimtorch.ops import chain, layouts, signs, stages
 from torch import Tensor, nn
 
 from benchmarks import harness
@@ -128,7 +128,7 @@ def depthwise(x: Tensor, args: argparse.Namespace) -> Row:
     layer = like(depthwise_conv(x.size(1), BinaryConv2d), x)
     frozen: Any = slimtorch.freeze(layer)
     cut = frozen.stages()[0].with_cuts(lambda sums: sums < 0)
-    bits = signs.pack_signs(signs.channels_innermost(x), None, None, False)[0]
+    bits = signs.pack_signs(layouts.channels_innermost(x), None, None, False)[0]
     operands = (bits, cut.tensors(), cut.spec.text(), 0, False)
     found = signs.to_bits(chain.binary_chain(*operands)[:2], x.size(1)).permute(0, 3, 1, 2)
     expected = F.conv2d(sign(x[:2]), sign(layer.weight), padding=1, groups=x.size(1))  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ import random
 import binary_samples
 import torch
 from slimtorch.nn import FrozenSeparable, SeparableBlock
-from slimtorch.ops.chain import is_planar
+from slimtorch.ops.layouts import is_planar
 
 # On and just past the edges of vectors, blocks and panels.
 CHANNELS = (1, 3, 4, 9, 16, 17, 33, 49, 64, 65, 81, 130)

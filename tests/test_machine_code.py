@@ -37,6 +37,7 @@ def test_nothing_spills(compiled):
     [
         ("encode_kernel", 6, r"LDGSTS\S*\.128"),
         ("stats_kernel", 6, r"LDGSTS\S*\.128"),
+        ("share_out_kernel", 6, r"STG\S*\.128"),
         ("decode_kernel", 12, r"STG\S*\.128"),
         ("runs_kernel.*FixedEncode", 6, r"LDGSTS\S*\.128"),
         ("runs_kernel.*FixedDecode", 6, r"STG\S*\.128"),

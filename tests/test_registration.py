@@ -12,6 +12,7 @@ from slimtorch.ops import (
     fixed,
     gates,
     gpu_stages,
+    layouts,
     library,
     scores,
     separable,
@@ -26,12 +27,15 @@ def binary_calls(device):
     x, each = torch.randn(2, 40, 5, 4, device=device), torch.rand(40, device=device)
     block = slimtorch.nn.BinarySeparableConv2d(40, 40, 3, 1, 1, device=device)
     first, last = slimtorch.freeze(block).stages()
-    floats, specs = signs.channels_innermost(x), first.spec.text() + last.spec.text()
+    floats, specs = layouts.channels_innermost(x), first.spec.text() + last.spec.text()
     bits, _ = signs.pack_signs(floats, None, None, False)
     operands = (bits, floats, last.weight, last.terms, last.threshold, last.spec.text(), 0)
     trained = (t.clone().requires_grad_() for t in (x, block.depthwise.weight.detach(), each, each))
     return {
         signs.pack_signs: (floats, each, each, True),
+        signs.unpack_signs: (bits, 40, floats, 0),
+        signs.pack_weight: (x, False),
+        layouts.relayout: (x, False),
         chain.binary_chain: (x, first.tensors() + last.tensors(), specs, 0, False),
         gpu_stages.binary_pointwise: (floats.clone(), bits.clone(), *operands),
         binary_conv.binary_conv: (
@@ -60,6 +64,8 @@ def calls(device):
     gate, each = gates.pack_gate(x, 0, 6), torch.rand(4, device=device)
     terms = derivation.Derivation(each, each, each.repeat(2, 1), False, gate, (0.0, 6.0, 0.0))
     rated = (5, 7, torch.tensor(1, device=device), gate, each)
+    boxed = x.view(2, 1, 4, 64, 1)
+    pooled = stats.group_stats_op(boxed, [1, 3, 5])
     return {
         **binary_calls(device),
         separable.separable_conv: separable_call(device),
@@ -69,7 +75,10 @@ def calls(device):
         fixed.decode_fixed: (x.clone(), *rated, fixed.encode_fixed(x, *rated, False)[0], *terms),
         gates.pack_gate: (x, 0.0, 1.0),
         gates.apply_gate: (x.clone(), gate, 0.0, 1.0, x),
-        stats.group_stats_op: (x.view(2, 1, 4, 64, 1).clone().requires_grad_(), [1, 3, 5]),
+        stats.group_stats_op: (boxed.clone().requires_grad_(), [1, 3, 5]),
+        stats.group_stats_backward: (pooled + 1, boxed, pooled, [1, 3, 5]),
+        spread.channel_deviations: (x,),
+        scores.attention_norms: ([x, x.mT], 2),
         spread.channel_thresholds: (x, 0.5, 1.0),
         scores.filter_scores_op: (x.clone().requires_grad_(), each[:2].clone().requires_grad_(), 2),
         fields.pack_mask: (x, 0.0, 1.0),

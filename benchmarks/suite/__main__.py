@@ -20,8 +20,6 @@ from benchmarks import harness
 from benchmarks.suite import layers, ops, overheads, workflows  # noqa: F401  (register the cases)
 from benchmarks.suite.contest import AXES, CASES, Case, Contest, Setting
 
-_SIDE = 2048  # of the matrices whose product shows the peak rate
-
 
 def settings(case: Case, args: argparse.Namespace) -> Iterator[Setting]:
     usual = [values[0] for values in AXES.values()]
@@ -34,10 +32,15 @@ def settings(case: Case, args: argparse.Namespace) -> Iterator[Setting]:
 
 @functools.cache
 def _flops_per_us(device: torch.device, dtype: str) -> float:
-    """float16 has float32's rate on a CPU."""
+    """Of a wide convolution. float16 has float32's rate on a CPU."""
     is_emulated = dtype == "float16" and device.type == "cpu"
-    a = torch.randn(_SIDE, _SIDE).to(device, getattr(torch, "float32" if is_emulated else dtype))
-    return 2 * _SIDE**3 / 1e3 / harness.time_each({"": lambda: a @ a}, device, 3)[""]
+    setting = Setting(
+        device, "usual", "float32" if is_emulated else dtype, "channels_last", "eager"
+    )
+    x, weight = setting.input({"usual": (8, 256, 32, 32)}), torch.randn(256, 256, 3, 3)
+    run = functools.partial(torch.conv2d, x, setting.placed(weight))
+    flops = 2 * run().numel() * weight[0].numel()
+    return flops / 1e3 / harness.time_each({"": run}, device, 5)[""]
 
 
 def measure(contest: Contest, setting: Setting, args: argparse.Namespace) -> dict[str, Any]:

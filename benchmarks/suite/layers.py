@@ -42,7 +42,7 @@ def _binary(name: str, make: Callable[[int], nn.Module], plain: Any = PlainBlock
     def functions(setting: Setting, frozen: bool) -> Functions:
         x = setting.input()
         layer = setting.placed(make(x.size(1))).train(not frozen)
-        x = x.movedim(1, -1) if isinstance(layer, BinaryLinear) else x
+        x = x.movedim(1, -1).contiguous() if isinstance(layer, BinaryLinear) else x
         peer = plain(layer).train(not frozen)
         return Functions(x, slimtorch.freeze(layer) if frozen else layer, {"plain": peer})
 

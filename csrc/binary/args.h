@@ -19,22 +19,28 @@ struct Axis {
 
   // Where the middle of the first window lies in the input.
   SLIM_INLINE int64_t centre() const { return dilation * (kernel - 1) / 2 - before; }
+  SLIM_INLINE bool is_padded() const {
+    return before > 0 || (out - 1) * stride + (kernel - 1) * dilation >= in;
+  }
   SLIM_INLINE bool keeps_places() const { return stride == 1 && centre() == 0 && in == out; }
 };
 
-// One depthwise or pointwise convolution and what follows it. Any pointer but `weight` may be null.
+// One convolution and what follows it. Any pointer but `weight` may be null.
 struct Stage {
-  int64_t in_channels, out_channels, fan_in;
+  int64_t in_channels, out_channels, groups, fan_in;
   Axis y, x;
   bool is_depthwise, has_shortcut;
-  bool is_inner;  // the next stage takes the signs of results that are not yet rounded
-  int planes;     // the bits of a distance
-  float share;    // of each channel in a shortcut that narrows
+  bool is_pointwise;  // as `Spec.is_pointwise` in Python
+  bool is_inner;      // the next stage takes the signs of results that are not yet rounded
+  int planes;         // the bits of a distance
+  float share;        // of each channel in a shortcut that narrows
   const uint32_t* weight;
   const uint32_t* cuts;  // (planes + 1, words): each channel's limit, and whether to flip its bit
   const float *shift, *scale, *slope;
-  const float* threshold;  // of the next stage
+  const float* threshold;       // of the next stage
+  const uint32_t* corrections;  // (taps, out_channels), for the padding in cpu_windows.h
 
+  SLIM_INLINE int64_t taps() const { return y.kernel * x.kernel; }
   SLIM_INLINE int64_t pixels() const { return y.out * x.out; }
   SLIM_INLINE bool skips() const { return y.stride > 1 || x.stride > 1; }
   // The input pixel of a pointwise stage's output pixel. Both count through the batch.

@@ -19,6 +19,16 @@ struct TransposeArgs {
   void* out;
 };
 
+// Each value of (pixels, channels) is `off`, or where its bit is set `on` or that of `passed`.
+struct UnpackSignsArgs {
+  Dtype dtype;
+  int64_t channels;
+  const uint32_t* bits;
+  uint32_t off, on;
+  const void* passed;
+  void* out;
+};
+
 // Repeats each channel's bit, for a depthwise convolution with a multiplier.
 struct RepeatArgs {
   int64_t in_channels, out_channels;
@@ -35,18 +45,25 @@ SLIM_INLINE int64_t distance_pitch(const Stage& s) {
   return words_of(s.out_channels) * 32 + 3 * kSlack;
 }
 
-// A tile's distances, and for a depthwise stage a row's bit planes.
+// A tile's distances. A depthwise stage adds a row's bit planes. One that is not pointwise either
+// adds the tile's windows, the addresses of their taps, and a pixel of the padding.
 SLIM_INLINE int64_t scratch_words(const Stage& s) {
-  return kTilePixels * distance_pitch(s) +
-         (s.is_depthwise ? s.planes * (row_words(s) + kSlack) : 0);
+  const int64_t distances = kTilePixels * distance_pitch(s);
+  if (s.is_depthwise) return distances + s.planes * (row_words(s) + kSlack);
+  if (s.is_pointwise) return distances;
+  return distances + kTilePixels * (words_of(s.fan_in) + 1 + 2 * s.taps()) +
+         words_of(s.in_channels);
 }
 
 // Here each row of `cuts`, and of a depthwise `weight`, runs on cyclically for kSlack words.
 struct BinaryKernels {
   void (*pack)(const PackSignsArgs&, int64_t, int64_t);  // these take ranges of pixels
+  void (*unpack)(const UnpackSignsArgs&, int64_t, int64_t);
   void (*transpose)(const TransposeArgs&, int64_t, int64_t);
   void (*repeat)(const RepeatArgs&, int64_t, int64_t);
   void (*pointwise)(const StageArgs&, uint32_t* scratch, int64_t, int64_t);
+  void (*windowed)(const StageArgs&, uint32_t* scratch, int64_t, int64_t);
+  void (*find_corrections)(const Stage&, uint32_t* corrections);
   // Takes a range of output rows.
   void (*depthwise)(const StageArgs&, uint32_t* scratch, int64_t, int64_t);
 };

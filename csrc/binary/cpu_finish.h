@@ -25,8 +25,8 @@ SLIM_LANE void join_planes(const uint32_t* planes, int64_t pitch, int count, int
   }
 }
 
-// Writes to `out` a shortcut that changes the shape: the mean over each cell of the stride, or over
-// the channels that are equal modulo the output's, repeated to fill the output's channels.
+// Writes to `out` a shortcut that changes the shape: the mean over each cell of the stride, and
+// over the channels that are equal modulo the output's, repeated to fill the output's channels.
 template <class T>
 void resample_shortcut(const StageArgs& a, int64_t first, int count) {
   using Bits = typename T::Bits;
@@ -42,15 +42,18 @@ void resample_shortcut(const StageArgs& a, int64_t first, int count) {
         static_cast<const Bits*>(a.shortcut) + row / a.y.out * a.y.in * a.x.in * a.in_channels;
     Bits* out = static_cast<Bits*>(a.out) + pixel * a.out_channels;
     each_vector(0, channels, [&](int64_t c, auto lanes) SLIM_INLINED {
-      F sum{};
-      for (int64_t y = top > 0 ? top : 0; y < bottom; ++y)
-        for (int64_t x = left > 0 ? left : 0; x < right; ++x)
-          for (int64_t from = c; from < a.in_channels; from += channels) {
+      F means{};
+      for (int64_t from = c; from < a.in_channels; from += channels) {
+        const int64_t rest = a.in_channels - from;
+        F sum{};
+        for (int64_t y = top > 0 ? top : 0; y < bottom; ++y)
+          for (int64_t x = left > 0 ? left : 0; x < right; ++x) {
             const Bits* p = image + (y * a.x.in + x) * a.in_channels + from;
-            const int64_t rest = a.in_channels - from;
             sum += widen(T{}, rest < lanes ? load(p, int(rest)) : load(p, lanes));
           }
-      store(out + c, narrow(T{}, cell > 1 ? sum / float(cell) : sum * a.share), lanes);
+        means += cell > 1 ? sum / float(cell) : sum;
+      }
+      store(out + c, narrow(T{}, means * a.share), lanes);
     });
     for (int64_t c = channels; c < a.out_channels; c *= 2)
       std::memcpy(out + c, out, lesser(c, a.out_channels - c) * sizeof(Bits));

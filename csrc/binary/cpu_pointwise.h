@@ -12,7 +12,7 @@ constexpr int kBlockPixels = 4, kBlockVectors = kLanes == 16 ? 4 : 2;
 template <int kPixels, int kVectors, class Lanes, class Sink>
 SLIM_LANE void count_block(const StageArgs& a, const uint32_t* const* in, int64_t channel,
                            Lanes lanes, Sink sink) {
-  const int64_t words = words_of(a.in_channels), pitch = a.out_channels;
+  const int64_t words = words_of(a.fan_in), pitch = a.out_channels;
   const uint32_t* weight = a.weight + channel;
   U counts[kPixels * kVectors] = {};
   for (int64_t k = 0; k < words;) {
@@ -38,17 +38,22 @@ SLIM_LANE void count_block(const StageArgs& a, const uint32_t* const* in, int64_
 }
 
 template <int kPixels, class Sink>
+SLIM_LANE void count_channels(const StageArgs& a, const uint32_t* const* in, int64_t begin,
+                              int64_t end, Sink sink) {
+  constexpr int kWidth = kBlockVectors * kLanes;
+  for (; begin + kWidth <= end; begin += kWidth)
+    count_block<kPixels, kBlockVectors>(a, in, begin, Whole{}, sink);
+  each_vector(begin, end, [&](int64_t c, auto lanes) SLIM_INLINED {
+    count_block<kPixels, 1>(a, in, c, lanes, sink);
+  });
+}
+
+template <int kPixels, class Sink>
 SLIM_LANE void count_pixels(const StageArgs& a, int64_t first, Sink sink) {
   const uint32_t* in[kPixels];
   SLIM_UNROLL
   for (int p = 0; p < kPixels; ++p) in[p] = a.in + a.source_of(first + p) * words_of(a.in_channels);
-  constexpr int kWidth = kBlockVectors * kLanes;
-  int64_t channel = 0;
-  for (; channel + kWidth <= a.out_channels; channel += kWidth)
-    count_block<kPixels, kBlockVectors>(a, in, channel, Whole{}, sink);
-  each_vector(channel, a.out_channels, [&](int64_t c, auto lanes) SLIM_INLINED {
-    count_block<kPixels, 1>(a, in, c, lanes, sink);
-  });
+  count_channels<kPixels>(a, in, 0, a.out_channels, sink);
 }
 
 template <int kPixels>

@@ -3,39 +3,9 @@
 
 #include "binary/cpu_args.h"
 #include "simd/bits.h"
+#include "simd/partial.h"
 
 namespace slimtorch::SLIM_TARGET {
-
-struct Whole {
-  constexpr operator int() const { return kLanes; }
-};
-
-// Calls body(first, lanes) for each vector in [begin, end). For all but a partial one, `lanes` is
-// known at compile time.
-template <class Body>
-SLIM_LANE void each_vector(int64_t begin, int64_t end, Body body) {
-  for (; begin + kLanes <= end; begin += kLanes) body(begin, Whole{});
-  if (begin < end) body(begin, int(end - begin));
-}
-
-template <class Bits>
-SLIM_LANE U load(const Bits* p, Whole) {
-  return load(p);
-}
-template <class Bits>
-SLIM_LANE U load(const Bits* p, int lanes) {
-  U x{};
-  load_some(x, p, 0, lanes);
-  return x;
-}
-template <class Bits>
-SLIM_LANE void store(Bits* p, U x, Whole) {
-  store(p, x);
-}
-template <class Bits>
-SLIM_LANE void store(Bits* p, U x, int lanes) {
-  store_some(p, x, 0, lanes);
-}
 
 template <class Lanes>
 SLIM_LANE F term(const float* p, int64_t channel, Lanes lanes, float otherwise) {
@@ -76,6 +46,42 @@ void pack_signs(const PackSignsArgs& args, int64_t begin, int64_t end) {
   }
 }
 
+template <class Bits>
+void unpack_signs(const cpu::UnpackSignsArgs& args, int64_t begin, int64_t end) {
+  const cpu::UnpackSignsArgs a = args;
+  const U off = splat(a.off), on = splat(a.on), lane_bit = splat(1u) << lane_index();
+  const auto* passed = static_cast<const Bits*>(a.passed);
+  for (int64_t pixel = begin; pixel < end; ++pixel) {
+    const uint32_t* words = a.bits + pixel * words_of(a.channels);
+    each_vector(0, a.channels, [&](uint64_t c, auto lanes) SLIM_INLINED {
+      const int64_t at = pixel * a.channels + c;
+      const U set = passed ? load(passed + at, lanes) : on;
+      const Mask is_set = overlap(lane_bit, splat(words[c / 32] >> c % 32));
+      store(static_cast<Bits*>(a.out) + at, is_set ? set : off, lanes);
+    });
+  }
+}
+
+// With masks, for a matrix that has a side shorter than a vector.
+template <class Bits>
+void transpose_narrow(const Bits* in, int64_t in_pitch, Bits* out, int64_t out_pitch, int64_t rows,
+                      int64_t columns) {
+  for (int64_t j = 0; j < columns; j += kLanes) {
+    for (int64_t i = 0; i < rows; i += kLanes) {
+      const int height = lesser<int64_t>(kLanes, rows - i);
+      const int width = lesser<int64_t>(kLanes, columns - j);
+      U block[kLanes];
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l)
+        block[l] = l < height ? load(in + (i + l) * in_pitch + j, width) : U{};
+      transpose(block);
+      SLIM_UNROLL
+      for (int l = 0; l < kLanes; ++l)
+        if (l < width) store(out + (j + l) * out_pitch + i, block[l], height);
+    }
+  }
+}
+
 // out[j][i] = in[i][j], for a matrix of `rows` by `columns`.
 template <class Bits>
 void transpose_matrix(const Bits* in, int64_t in_pitch, Bits* out, int64_t out_pitch, int64_t rows,
@@ -83,6 +89,8 @@ void transpose_matrix(const Bits* in, int64_t in_pitch, Bits* out, int64_t out_p
   // The last vector of a long enough side overlaps the one before it.
   const auto start = [](int64_t at, int64_t size) { return lesser(at, size - kLanes); };
   if (rows < kLanes || columns < kLanes) {
+    if (kLanes == 16 && lesser(rows, columns) > 3)
+      return transpose_narrow(in, in_pitch, out, out_pitch, rows, columns);
     for (int64_t j = 0; j < columns; ++j)
       for (int64_t i = 0; i < rows; ++i) out[j * out_pitch + i] = in[i * in_pitch + j];
     return;

@@ -81,18 +81,22 @@ inline Stage stage_of(const Spec& spec, int64_t height, int64_t width, const Ten
   for (int64_t value : {spec.in_channels, spec.out_channels})
     check_range("a number of channels", value, 1, kMaxFanIn);
   check_range("terms", spec.terms, terms ? 1 : 0, terms ? Spec::kCuts : 0);
-  Stage s{spec.in_channels, spec.out_channels};
+  STD_TORCH_CHECK(spec.groups > 0 && spec.in_channels % spec.groups == 0 &&
+                      spec.out_channels % spec.groups == 0,
+                  "groups must divide both numbers of channels, got ", spec.groups);
+  Stage s{spec.in_channels, spec.out_channels, spec.groups};
   s.y = axis_of(spec, 0, height), s.x = axis_of(spec, 1, width);
-  s.is_depthwise = spec.groups == spec.in_channels;
   s.has_shortcut = spec.has_shortcut, s.is_inner = spec.is_inner;
-  const int64_t taps = s.y.kernel * s.x.kernel, channels = s.out_channels;
+  const int64_t taps = s.taps(), channels = s.out_channels;
+  check_range("the number of taps", taps, 1, kMaxFanIn);
   const bool is_padded = spec.before[0] || spec.before[1] || spec.after[0] || spec.after[1];
+  s.is_depthwise = s.groups == s.in_channels;
+  s.is_pointwise =
+      !s.is_depthwise && s.groups == 1 && taps == 1 && !is_padded && !(s.has_shortcut && s.skips());
   STD_TORCH_CHECK(
-      s.is_depthwise ? channels % s.in_channels == 0 : spec.groups == 1 && taps == 1 && !is_padded,
-      "a stage must be depthwise or pointwise");
-  STD_TORCH_CHECK(!s.has_shortcut || (spec.terms != Spec::kCuts && (s.is_depthwise || !s.skips())),
-                  "a stage with cuts, or a pointwise one with a stride, takes no shortcut");
-  s.fan_in = s.is_depthwise ? taps : s.in_channels;
+      spec.terms != Spec::kCuts || (!s.has_shortcut && (s.is_depthwise || s.is_pointwise)),
+      "a stage with cuts must be depthwise or pointwise, and have no shortcut");
+  s.fan_in = taps * (s.in_channels / s.groups);
   check_range("the number of inputs to a sum", s.fan_in, 1, kMaxFanIn);
   s.planes = 65 - __builtin_clzll(s.fan_in);
   s.share = 1.0f / ceil_div(s.in_channels, channels);

@@ -103,6 +103,19 @@ struct Ops {
     return out;
   }
 
+  static Tensor group_stats_backward(Tensor gradient, Tensor x, Tensor stats, Ints window) {
+    const Dtype dtype = float_dtype("x", x);
+    const Geometry geometry = geometry_of(x, window);
+    check_buffer("gradient", gradient, x.scalar_type(), 3 * geometry.groups, x);
+    check_buffer("stats", stats, x.scalar_type(), 3 * geometry.groups, x);
+    Device device(x);
+    Tensor out = torch::stable::new_empty(x, x.sizes());
+    device.prepare(out);
+    device.share_out({dtype, geometry, x.const_data_ptr(), stats.const_data_ptr(),
+                      gradient.const_data_ptr(), out.mutable_data_ptr()});
+    return out;
+  }
+
   static Tensor channel_thresholds(Tensor x, double scale, double limit) {
     const Dtype dtype = float_dtype("x", x);
     check_rank("x", x, 3);
@@ -164,6 +177,7 @@ struct Ops {
     library.impl("pack_gate", TORCH_BOX(&pack_gate));
     library.impl("apply_gate", TORCH_BOX(&apply_gate));
     library.impl("group_stats", TORCH_BOX(&group_stats));
+    library.impl("group_stats_backward", TORCH_BOX(&group_stats_backward));
     library.impl("channel_thresholds", TORCH_BOX(&channel_thresholds));
     library.impl("pack_mask", TORCH_BOX(&pack_mask));
     library.impl("unpack_mask", TORCH_BOX(&unpack_mask));

@@ -70,4 +70,11 @@ struct StatsArgs {
   void* out;  // (3, groups): min, max, mean
 };
 
+struct StatsGradientArgs {
+  Dtype dtype;
+  Geometry geometry;
+  const void *x, *stats, *gradient;  // the last two are (3, groups)
+  void* out;                         // the gradient of x
+};
+
 }  // namespace slimtorch

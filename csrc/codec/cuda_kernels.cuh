@@ -5,6 +5,7 @@
 
 #include "codec/cuda_tile.cuh"
 #include "codec/record.h"
+#include "codec/stats.h"
 #include "derive/derive.h"
 
 namespace slimtorch::cuda {
@@ -110,6 +111,25 @@ __global__ void __launch_bounds__(kTileThreads)
   Bits* out = static_cast<Bits*>(args.out) + index * kTileGroups + lane_index();
   SLIM_UNROLL
   for (int s = 0; s < 3; ++s) out[s * geometry.groups] = stats[s];
+}
+
+template <class T, bool kAlong>
+__global__ void __launch_bounds__(kTileThreads)
+    share_out_kernel(const __grid_constant__ StatsGradientArgs args) {
+  using Bits = typename T::Bits;
+  const Geometry& geometry = args.geometry;
+  const int64_t index = tile_index();
+  if (index >= geometry.tiles()) return;
+  Tile<Bits, kAlong> tile(warp_memory(Tile<Bits, kAlong>::bytes(geometry.size)), geometry, index);
+  const int64_t group = lesser(index * kTileGroups + lane_index(), geometry.groups - 1);
+  const auto row = [&](const void* rows, int s) -> U {
+    return __ldg(static_cast<const Bits*>(rows) + s * geometry.groups + group);
+  };
+  const U stats[] = {row(args.stats, 0), row(args.stats, 1)};
+  const U gradients[] = {row(args.gradient, 0), row(args.gradient, 1), row(args.gradient, 2)};
+  tile.read(static_cast<const Bits*>(args.x));
+  share_out<T>(tile, geometry.size, tile.count(), stats, gradients);
+  tile.write(static_cast<Bits*>(args.out));
 }
 
 }  // namespace slimtorch::cuda

@@ -348,24 +348,4 @@ SLIM_LANE void decode_tile(const DecodeArgs& args, int64_t index, const TileEntr
   }
 }
 
-// The min, max and mean of each lane's group, as bits. A NaN in a group makes all three NaN.
-template <class T, class Tile>
-SLIM_LANE void summarise(const Tile& tile, int size, U count, U (&out)[3]) {
-  Stats stats = gather_stats<T, false>(tile, size, Lane{count, {}, {}});
-  stats.close(count);
-  const F mean = stats.sum / to_float(count);
-  Mask has_nan = stats.sum != stats.sum;
-  if (any(has_nan)) {  // or it holds both infinities
-    has_nan = Mask{};
-    for (int i = 0; i < size; ++i) {
-      const F x = widen(T{}, tile.get(i));
-      has_nan |= x != x;
-    }
-  }
-  const U nan = splat(kMagnitude<T>);
-  out[0] = has_nan ? nan : narrow(T{}, stats.low);
-  out[1] = has_nan ? nan : narrow(T{}, stats.high);
-  out[2] = mean != mean ? nan : narrow(T{}, mean);
-}
-
 }  // namespace slimtorch::SLIM_TARGET

@@ -43,7 +43,7 @@ class Chain {
       Step& step = steps_.emplace_back(Step{a_.stages[i]});
       Stage& s = step.stage;
       const bool is_last = i + 1 == count;
-      step.is_joined = i > 0 && a_.stages[i - 1].is_depthwise && !s.is_depthwise &&
+      step.is_joined = i > 0 && a_.stages[i - 1].is_depthwise && !s.is_depthwise && s.taps() == 1 &&
                        s.y.keeps_places() && s.x.keeps_places();
       if (!step.is_joined) busy_ = 1 << floats | 1 << bits;
       if (s.is_depthwise && s.in_channels != s.out_channels)
@@ -65,8 +65,14 @@ class Chain {
       const int64_t words = words_of(s.out_channels);
       if (s.is_depthwise) s.weight = cyclic(s.weight, s.fan_in, words);
       if (s.cuts) s.cuts = cyclic(s.cuts, s.planes + 1, words);
+      if (!s.is_depthwise && (s.y.is_padded() || s.x.is_padded())) {
+        uint32_t* corrections = copies_.emplace_back(new uint32_t[s.taps() * s.out_channels]).get();
+        kernels_.find_corrections(s, corrections);
+        s.corrections = corrections;
+      }
       scratch_words_ = std::max(scratch_words_, scratch_words(s));
-      values_ += s.pixels() * std::max(s.in_channels, s.out_channels);
+      values_ += s.pixels() * std::max(s.in_channels, s.out_channels) *
+                 (s.is_depthwise ? 1 : ceil_div(s.taps(), 2));
     }
   }
 
@@ -158,6 +164,9 @@ class Chain {
       return StageArgs{s.stage,       a_.dtype,    bits(s.in), floats(s.shortcut),
                        floats(s.out), bits(s.bits)};
     };
+    const auto mix = [&](const StageArgs& s, int64_t begin, int64_t end) {
+      (s.is_pointwise ? kernels_.pointwise : kernels_.windowed)(s, scratch, begin, end);
+    };
     // Calls body(begin, end) on bands of `count` units of `pixels` pixels each.
     const auto pass = [&](int64_t count, int64_t pixels, int64_t channels, auto body) {
       const int64_t band = ceil_div(std::max(kBandPixels, kBandValues / channels), pixels);
@@ -188,7 +197,7 @@ class Chain {
       }
       if (!s.is_depthwise) {
         pass(images * s.pixels(), 1, std::max(s.in_channels, s.out_channels),
-             [&](int64_t begin, int64_t end) { kernels_.pointwise(s, scratch, begin, end); });
+             [&](int64_t begin, int64_t end) { mix(s, begin, end); });
         continue;
       }
       const bool has_next = i + 1 < steps_.size() && steps_[i + 1].is_joined;
@@ -196,7 +205,7 @@ class Chain {
       pass(images * s.y.out, s.x.out, std::max(s.out_channels, next.out_channels),
            [&](int64_t begin, int64_t end) {
              kernels_.depthwise(s, scratch, begin, end);
-             if (has_next) kernels_.pointwise(next, scratch, begin * s.x.out, end * s.x.out);
+             if (has_next) mix(next, begin * s.x.out, end * s.x.out);
            });
     }
     if (a_.to_planar) {

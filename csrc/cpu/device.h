@@ -13,6 +13,8 @@ namespace slimtorch::cpu {
 
 class Device {
  public:
+  static constexpr int64_t kGrain = 32768;  // values that are worth a thread
+
   explicit Device(const Tensor&) {}
 
   // Each thread fills its own stretch of the scratch buffer; the stretches are then joined.
@@ -46,6 +48,9 @@ class Device {
 
   void decode(const DecodeArgs& args) { run_tiles(active->decode, args, args.codec.geometry); }
   void summarise(const StatsArgs& args) { run_tiles(active->summarise, args, args.geometry); }
+  void share_out(const StatsGradientArgs& args) {
+    run_tiles(active->share_out, args, args.geometry);
+  }
   void pack_mask(const PackMaskArgs& args) {
     run(active->pack_mask, args, ceil_div(args.count, 32), kGrain / 32);
   }
@@ -78,9 +83,14 @@ class Device {
     if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
   }
 
- private:
-  static constexpr int64_t kGrain = 32768;  // values that are worth a thread
+  template <class Body>
+  static void each_slice(int64_t slices, const Body& body) {
+    torch::stable::parallel_for(0, slices, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t slice = begin; slice < end; ++slice) body(slice);
+    });
+  }
 
+ private:
   static int64_t grain(const Geometry& geometry) {
     return kGrain / (kTileGroups * std::max(geometry.size, 16));
   }
@@ -96,13 +106,6 @@ class Device {
   static void run_tiles(void (*kernel)(const Args&, int64_t, int64_t), const Args& args,
                         const Geometry& geometry) {
     run(kernel, args, geometry.tiles(), grain(geometry));
-  }
-
-  template <class Body>
-  static void each_slice(int64_t slices, const Body& body) {
-    torch::stable::parallel_for(0, slices, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t slice = begin; slice < end; ++slice) body(slice);
-    });
   }
 };
 

@@ -6,6 +6,8 @@
 #include "codec/cpu_kernels.h"
 #include "fields/cpu_kernels.h"
 #include "fixed/cpu_kernels.h"
+#include "reduce/cpu_attention.h"
+#include "reduce/cpu_moments.h"
 #include "separable/cpu_kernels.h"
 #include "spread/cpu_kernels.h"
 
@@ -35,6 +37,9 @@ constexpr cpu::Kernels kernels(const char* name) {
       [](const StatsArgs& args, Index begin, Index end) {
         with_float(args.dtype, [&](auto t) { summarise_tiles<decltype(t)>(args, begin, end); });
       },
+      [](const StatsGradientArgs& args, Index begin, Index end) {
+        with_float(args.dtype, [&](auto t) { share_out_tiles<decltype(t)>(args, begin, end); });
+      },
       [](const PackMaskArgs& args, Index begin, Index end) {
         with_float_or_bool(args.dtype,
                            [&](auto t) { pack_mask_words<decltype(t)>(args, begin, end); });
@@ -49,6 +54,17 @@ constexpr cpu::Kernels kernels(const char* name) {
       runs_kernel<FixedEncodeArgs>,
       runs_kernel<FixedDecodeArgs>,
       runs_kernel<GateArgs>,
+      [](const MomentArgs& args, Index begin, Index end) {
+        with_float(args.dtype, [&](auto t) { sum_moments<decltype(t)>(args, begin, end); });
+      },
+      [](const AttentionArgs& args, Index begin, Index end) {
+        with_float(args.dtype, [&](auto t) {
+          using T = decltype(t);
+          (args.power == 2   ? attention_norms<T, 2>
+           : args.power == 1 ? attention_norms<T, 1>
+                             : attention_norms<T, 0>)(args, begin, end);
+        });
+      },
       separable,
   };
 }

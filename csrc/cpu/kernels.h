@@ -7,6 +7,7 @@
 #include "codec/args.h"
 #include "fields/args.h"
 #include "fixed/args.h"
+#include "reduce/args.h"
 #include "separable/args.h"
 #include "spread/args.h"
 
@@ -17,12 +18,15 @@ struct Kernels {
   int64_t (*encode)(const EncodeArgs&, int64_t, int64_t);  // returns the words written
   void (*decode)(const DecodeArgs&, int64_t, int64_t);
   void (*summarise)(const StatsArgs&, int64_t, int64_t);
+  void (*share_out)(const StatsGradientArgs&, int64_t, int64_t);
   void (*pack_mask)(const PackMaskArgs&, int64_t, int64_t);
   void (*unpack_mask)(const UnpackMaskArgs&, int64_t, int64_t);
   void (*spread)(const SpreadArgs&, int64_t, int64_t);
   void (*encode_fixed)(const FixedEncodeArgs&, int64_t, int64_t);
   void (*decode_fixed)(const FixedDecodeArgs&, int64_t, int64_t);
   void (*apply_gate)(const GateArgs&, int64_t, int64_t);
+  void (*sum_moments)(const MomentArgs&, int64_t, int64_t);
+  void (*attention_norms)(const AttentionArgs&, int64_t, int64_t);
   void (*separable)(const SeparableArgs&, const SeparableWork&);
 };
 

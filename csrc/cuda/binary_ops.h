@@ -13,7 +13,7 @@ void binary_pointwise(Optional out, Optional out_bits, Tensor bits, Optional flo
   check_bits(bits, specs[0].in_channels);
   StageArgs a{
       stage_of(specs[0], bits.size(1), bits.size(2), weight, terms ? &*terms : nullptr, bits)};
-  STD_TORCH_CHECK(!a.is_depthwise && !a.skips() && !a.is_inner,
+  STD_TORCH_CHECK(a.is_pointwise && !a.skips() && !a.is_inner,
                   "the stage must be pointwise, of stride 1, and round its results");
   STD_TORCH_CHECK(a.has_shortcut == bool(floats), "floats go with a shortcut, and only with one");
   STD_TORCH_CHECK(!(a.cuts && out), "a stage with cuts gives only bits");

@@ -94,6 +94,15 @@ void Launcher::summarise(const StatsArgs& args) const {
   });
 }
 
+void Launcher::share_out(const StatsGradientArgs& args) const {
+  with_tile(args.dtype, args.geometry, [&](auto t, auto along) {
+    using T = decltype(t);
+    constexpr bool kAlong = decltype(along)::value;
+    launch_tiles(share_out_kernel<T, kAlong>, args.geometry,
+                 Tile<typename T::Bits, kAlong>::bytes(args.geometry.size), stream, args);
+  });
+}
+
 void Launcher::encode_fixed(const FixedEncodeArgs& args) const { launch_runs(args, stream); }
 void Launcher::decode_fixed(const FixedDecodeArgs& args) const { launch_runs(args, stream); }
 void Launcher::apply_gate(const GateArgs& args) const { launch_runs(args, stream); }

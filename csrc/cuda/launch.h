@@ -15,6 +15,7 @@ struct Launcher {
   void encode(const EncodeArgs& args, int64_t* words) const;
   void decode(const DecodeArgs& args) const;
   void summarise(const StatsArgs& args) const;
+  void share_out(const StatsGradientArgs& args) const;
   void pack_mask(const PackMaskArgs& args) const;
   void unpack_mask(const UnpackMaskArgs& args) const;
   void pack_indices(const IndexArgs& args) const;

@@ -44,5 +44,5 @@ SLIM_LANE U narrow(Float16, F x) {
   const U subnormal = as_uint(as_float(magnitude) + 0.5f) - as_uint(splat(0.5f));
   const U normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
   const U half = magnitude < 113u << 23 ? subnormal : normal < 0x7c00u ? normal : splat(0x7c00u);
-  return half | (as_uint(x) >> 16 & 0x8000u);
+  return (magnitude > 0x7f800000u ? splat(0x7e00u) : half) | (as_uint(x) >> 16 & 0x8000u);
 }

@@ -6,7 +6,7 @@ import torch
 from binary_samples import scramble, seeds
 from separable_samples import assert_agrees, case
 from slimtorch.nn import FrozenSeparable, SeparableBlock, SeparableConv2d
-from slimtorch.ops.chain import is_planar
+from slimtorch.ops.layouts import is_planar
 from torch import nn
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

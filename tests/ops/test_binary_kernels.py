@@ -1,5 +1,6 @@
 """Each set of binary kernels gives the exact sums, and the reference's bits."""
 
+import itertools
 import random
 
 import binary_samples as samples
@@ -7,8 +8,8 @@ import pytest
 import slimtorch
 import torch
 from binary_samples import assert_equal, exact
-from slimtorch.nn import BinarySeparableConv2d
-from slimtorch.ops import chain, gpu_stages, signs, stages
+from slimtorch.nn import BinaryBlock, BinarySeparableConv2d
+from slimtorch.ops import chain, gpu_stages, layouts, signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES
 
 
@@ -38,19 +39,23 @@ def test_the_stored_layout(backend):
 
 
 def test_random_convolutions(backend):
-    for seed in samples.seeds(150, backend):
+    for seed in samples.seeds(200, backend):
         rng = random.Random(seed)
         channels, dtype = rng.choice(samples.CHANNELS), rng.choice(FLOAT_DTYPES)
         kernel, options, size = samples.window(rng)
-        if seed % 5 == 0:
-            channels = rng.choice((3, 32, 96))
-            weight = torch.randn(rng.choice((1, 24)), channels, *kernel)
+        if seed % 5 < 2:
+            groups = options["groups"] = rng.choice((1, 1, 2, 5))
+            weight = torch.randn(
+                groups * rng.choice((1, 16, 24, 70)), rng.choice((2, 3, 22, 32, 45, 96)), *kernel
+            )
+            channels = groups * weight.size(1)
         elif seed % 2:
             weight = torch.randn(channels * rng.choice((1, 1, 2, 5)), 1, *kernel)
             options["groups"] = channels
         else:
             weight = torch.randn(rng.choice(samples.CHANNELS), channels, 1, 1)
             options = {"stride": options["stride"]}
+        weight = weight.contiguous(memory_format=layouts.layout(rng.random() < 0.5))
         x, bias = samples.image(rng, channels, size, dtype), torch.randn(len(weight))
         operands = [x, weight.to(dtype), bias.to(dtype)][: rng.randint(2, 3)]
         with torch.set_grad_enabled(seed % 3 == 0):
@@ -107,6 +112,40 @@ def test_pointwise_stages_match_the_reference(device):
     for seed in range(160):
         arguments = samples.stage(seed, False, device)
         assert_equal(gpu_stages.run(*arguments), stages.reference(*arguments), f"seed {seed}")
+
+
+def test_dense_and_grouped_blocks_match_the_reference(backend):
+    for seed in samples.seeds(48, backend):
+        rng = random.Random(seed)
+        kernel, options, size = samples.window(rng)
+        groups, code = rng.choice((1, 1, 3)), rng.randrange(3)
+        channels, out = (groups * rng.choice((2, 7, 16, 32, 40)) for _ in range(2))
+        if seed % 2:
+            block = BinaryBlock(channels, out, kernel if seed % 3 else 1, groups=groups, **options)
+        else:
+            block = BinarySeparableConv2d(channels, out, kernel, groups=groups, **options)
+        frozen = slimtorch.freeze(samples.scramble(block)).to(backend)
+        x = samples.image(rng, channels, size, FLOAT_DTYPES[code]).to(backend)
+        operands = (x, list(frozen.buffers()), frozen._specs, code, False)
+        expected = chain.reference(*operands)
+        assert_equal(frozen(x), expected, f"seed {seed}")
+        if seed % 2:  # under the emulator, on the CUDA kernel
+            assert_equal(chain._run(signs.pack_signs, gpu_stages.run)(*operands), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_signs_unpack_and_layouts_change_exactly(backend, dtype):
+    for channels, height in zip(samples.CHANNELS, itertools.cycle((1, 2, 3, 7, 19))):
+        x = torch.randn(2, channels, height, 3, device=backend).to(dtype)
+        moved = layouts.relayout(x, False)
+        assert moved.is_contiguous(memory_format=torch.channels_last)
+        assert layouts.relayout(moved, True).is_contiguous()
+        assert_equal([moved, layouts.relayout(moved, True)], [x, x])
+        assert_equal(layouts.relayout(x[..., 1:], False), x[..., 1:])
+        x = moved.permute(0, 2, 3, 1)
+        bits, _ = signs.pack_signs(x, None, None, False)
+        assert_equal(signs.to_signs(bits, channels, dtype), samples.sign(x).to(dtype))
+        assert_equal(signs.where_set(bits, x), x.clamp(max=0))
 
 
 def test_pointwise_sums_do_not_overflow(device):

@@ -37,6 +37,19 @@ def test_the_reference_agrees(backend):
     torch.testing.assert_close(stats.group_stats_op(x.to(backend), (2, 3, 4)).cpu(), expected)
 
 
+def test_gradients_match_the_reference(backend):
+    for seed in range(100):
+        rng = random.Random(seed)
+        x = samples.tensor(rng, backend).requires_grad_()
+        found = group_stats(x, samples.window(x, rng))
+        weights = [torch.randn_like(t) for t in found]
+        torch.testing.assert_close(
+            torch.autograd.grad(found, x, weights, retain_graph=True),
+            torch.autograd.grad(found, x, weights, create_graph=True),
+            equal_nan=True,
+        )
+
+
 @pytest.mark.parametrize("window", [(4,), (2, 2), (2, 3, 4)])
 def test_gradients_match_pooling(device, window):
     x = torch.randn(2, 5, 7, 9, device=device).contiguous(memory_format=torch.channels_last)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slimtorch.checks import check_choice, check_integer
 from slimtorch.nn.separable import Separable, Size
-from slimtorch.ops import binary_conv, chain, stages
+from slimtorch.ops import binary_conv, layouts, stages
 from slimtorch.ops.prelu import PRelu
 from slimtorch.ops.stages import Spec
 
@@ -149,16 +149,16 @@ class Binary(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         x = binary_conv.batched(input)
-        dtype, planar = binary_conv.output_dtype(x), chain.is_planar(x)
+        dtype, planar = binary_conv.output_dtype(x), layouts.is_planar(x)
         x = padded(x.to(dtype), self.halves()[0][1].geometry()[0])
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = layouts.laid_out(x, False)
         with stages.without_autocast(x):
             for threshold, conv, norm in self.halves():
                 x = self._half(x, threshold, conv, norm, dtype)
             if self.activation is not None:
                 prelu = PRelu.apply if self.training else F.prelu
                 x = prelu(x, self.activation.weight.float())
-        x = x.to(dtype).contiguous() if planar else x.to(dtype)
+        x = layouts.laid_out(x.to(dtype), True) if planar else x.to(dtype)
         return x if input.ndim == 4 else x[0]
 
     def _half(

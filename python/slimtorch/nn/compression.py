@@ -12,8 +12,10 @@ from torch.utils.hooks import RemovableHandle
 
 from slimtorch.checks import check_flag
 from slimtorch.nn.compressed_tensor import CompressedTensor
+from slimtorch.ops.grouping import dense, memory, runs
 from slimtorch.ops.library import check_float_tensor
 from slimtorch.ops.packing import check_threshold, pack
+from slimtorch.ops.spread import channel_deviations
 
 _THRESHOLDS = ("threshold", "partial_threshold")
 _TRIAL_SHAPE = (1,) * 8  # has every dimension that `group` and `channel_dim` may name
@@ -23,10 +25,9 @@ def _deviations(x: Tensor, channel_dim: int | None) -> Tensor:
     """One for each of `pack`'s channels. 0, which is lossless, for one that is not finite."""
     if channel_dim is None and x.ndim >= 3:
         channel_dim = 1
-    others = [dim for dim in range(x.ndim) if channel_dim not in (dim, dim - x.ndim)]
-    if not others or not x.numel():
+    if not x.numel() or (channel_dim is not None and not -x.ndim <= channel_dim < x.ndim):
         return torch.zeros(())
-    return x.std(others, correction=0).float().nan_to_num(0, 0)
+    return channel_deviations(memory(x, runs(x, channel_dim).shape))
 
 
 class _Compress(torch.autograd.Function):
@@ -37,6 +38,7 @@ class _Compress(torch.autograd.Function):
         if isinstance(x, CompressedTensor):
             x = x.clone()
         if relative:
+            x = dense(x)
             unit = _deviations(x, options.get("channel_dim")).cpu()
             given = (name for name in _THRESHOLDS if options.get(name) is not None)
             options = options | {name: (options[name] * unit).nan_to_num(0) for name in given}

@@ -48,7 +48,8 @@ def _frozen_block(block: Binary) -> FrozenLayer:
 
 def _check(name: str, layer: nn.Module, kind: type[nn.Module]) -> None:
     if type(layer).forward is not kind.forward or "forward" in vars(layer):
-        raise TypeError(f"cannot freeze {name}: it replaces its class's forward")
+        owner = "its block" if kind is Binary else kind.__name__
+        raise TypeError(f"cannot freeze {name}: it replaces {owner}'s forward")
     if any(map(is_hooked, layer.modules())):
         raise ValueError(f"cannot freeze {name}: it has forward hooks, which must be removed first")
     for parameter in layer.parameters():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from slimtorch.nn.binary import Padding, padded
-from slimtorch.ops import binary_conv, chain, stages
+from slimtorch.ops import binary_conv, chain, layouts, stages
 from slimtorch.ops.library import FLOAT_DTYPES
 from slimtorch.ops.stages import Stage
 
@@ -43,7 +43,7 @@ def _call(
 ) -> Tensor:
     """Under autocast a block `casts` its input. A lone convolution takes its signs as it is."""
     x = binary_conv.batched(input)
-    dtype, planar = binary_conv.output_dtype(x), chain.is_planar(x)
+    dtype, planar = binary_conv.output_dtype(x), layouts.is_planar(x)
     if casts and dtype != x.dtype:
         x = x.to(dtype)
     out = run(padded(x, padding), tensors, specs, FLOAT_DTYPES.index(dtype), planar)
@@ -53,7 +53,7 @@ def _call(
 def _weights_only(
     x: Tensor, tensors: Sequence[Tensor], specs: str, dtype: int, planar: bool
 ) -> Tensor:
-    x = x.to(FLOAT_DTYPES[dtype])
+    x = layouts.laid_out(x.to(FLOAT_DTYPES[dtype]), False)
     for stage in chain.read_stages(tensors, specs):
         spec, rows = stage.spec, [row.to(x.dtype) for row in stage.rows()]
         chain.check_input(x, spec, weight=stage.weight)
@@ -62,7 +62,7 @@ def _weights_only(
         out = stages.convolve(x, weight, rows[0] if rows else None, spec)
         x = out.add_(stages.shortcut(x, spec)) if spec.has_shortcut else out
         x = F.prelu(x, rows[2]) if len(rows) > 2 else x
-    return x.contiguous() if planar else x
+    return layouts.laid_out(x, planar)
 
 
 class FrozenLayer(nn.Module):
@@ -78,7 +78,6 @@ class FrozenLayer(nn.Module):
         self.trained_dtype = dtype
         self._specs = "".join(spec.text() for spec in specs)
         self._casts = specs[0].has_threshold
-        self._has_kernels = binary_input and all(spec.has_kernel for spec in specs)
         for prefix, stage in parts.items():
             for name in ("threshold", "weight", "terms"):
                 if (tensor := getattr(stage, name)) is not None:
@@ -86,14 +85,15 @@ class FrozenLayer(nn.Module):
 
     @property
     def can_join(self) -> bool:
-        return self._has_kernels and self._padding is None
+        """Which layers join decides a FrozenSequential's buffers, so it is part of the format."""
+        is_simple = all(s.is_depthwise or s.is_pointwise for s in stages.read_specs(self._specs))
+        return is_simple and self.binary_input and self._padding is None
 
     def stages(self) -> list[Stage]:
         return list(chain.read_stages(list(self.buffers()), self._specs))
 
     def forward(self, input: Tensor) -> Tensor:
-        run = chain.any_chain if self.binary_input else _weights_only
-        run = chain.binary_chain if self._has_kernels else run
+        run = chain.binary_chain if self.binary_input else _weights_only
         tensors = list(self._buffers.values())
         return _call(run, input, tensors, self._specs, self._casts, self._padding)
 

@@ -9,7 +9,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from slimtorch.nn.binary import Padding, padded
 from slimtorch.nn.separable import SeparableBlock
-from slimtorch.ops import binary_conv, chain, separable
+from slimtorch.ops import binary_conv, layouts, separable
 from slimtorch.ops.stages import Spec
 
 
@@ -79,7 +79,7 @@ class FrozenSeparable(nn.Module):
         x = binary_conv.batched(input, allow_float64=True)
         held: dict[str, Any] = self._buffers
         depthwise, pointwise, bias = held["depthwise"], held["pointwise"], held["bias"]
-        planar = chain.is_planar(x)
+        planar = layouts.is_planar(x)
         x = padded(x.detach() if x.requires_grad else x, self._padding)
         out = separable.run(x, depthwise, pointwise, bias, self._spec, self._text, planar)
         return out if input.ndim == 4 else out[0]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from slimtorch.checks import check_choice, check_integer
-from slimtorch.ops import chain, signs, stages
+from slimtorch.ops import chain, layouts, signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES, check_float_tensor, define
 from slimtorch.ops.stages import Pair, Spec, Stage
 
@@ -33,9 +33,9 @@ def _forward(
     within 1 of 0, times `gain`. Backward computes in `dtype`, a place in FLOAT_DTYPES. The result
     has that dtype if it `rounds`, or else float32.
     """
-    bits, window = signs.pack_signs(signs.channels_innermost(x), threshold, width, True)
+    bits, window = signs.pack_signs(layouts.channels_innermost(x), threshold, width, True)
     out = _run(
-        bits, weight, bias, None, stages.read_specs(spec)[0], dtype * rounds, chain.is_planar(x)
+        bits, weight, bias, None, stages.read_specs(spec)[0], dtype * rounds, layouts.is_planar(x)
     )
     return out, bits, window
 
@@ -49,10 +49,12 @@ def _run(
     dtype: int,
     planar: bool,
 ) -> Tensor:
-    stage = Stage(spec, None, stages.pack_weight(weight, spec), None).with_threshold(threshold)
-    stage = stage.with_rows([] if bias is None else [bias])
-    run = chain.binary_chain if spec.has_kernel else chain.any_chain
-    return run(x, stage.tensors(), stage.spec.text(), dtype, planar)
+    stage = Stage(spec, None, stages.pack_weight(weight, spec), None)
+    if threshold is not None:
+        stage = stage.with_threshold(threshold)
+    if bias is not None:
+        stage = stage.with_rows([bias])
+    return chain.binary_chain(x, stage.tensors(), stage.spec.text(), dtype, planar)
 
 
 binary_conv = define(
@@ -67,7 +69,7 @@ binary_conv = define(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     x, weight, _, _, width, spec, ctx.gain, dtype, _ = inputs
     [ctx.spec], ctx.dtype = stages.read_specs(spec), FLOAT_DTYPES[dtype]
-    ctx.planar = chain.is_planar(x)
+    ctx.planar = layouts.is_planar(x)
     ctx.save_for_backward(weight, width, *output[1:])
 
 
@@ -92,12 +94,12 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     for_x, for_weight, for_bias, for_threshold = ctx.needs_input_grad[:4]
     filters = weight.reshape(1, spec.groups, -1, spec.fan_in).contiguous()
     weight_bits, weight_window = signs.pack_signs(filters, None, None, True)
-    passed = signs.unpack_signs(weight_bits, spec.fan_in, dtype).contiguous()
+    passed = signs.to_signs(weight_bits, spec.fan_in, dtype)
     if width is not None:  # cheaper here than on the input's gradient
         passed.view(spec.groups, -1, *weight.shape[1:]).div_(width.view(spec.groups, 1, -1, 1, 1))
     grad_x, grad_weight = _convolution_backward(
-        grad.to(dtype).contiguous(memory_format=torch.channels_last),
-        signs.unpack_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2),
+        layouts.laid_out(grad.to(dtype), False),
+        signs.to_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2),
         passed.view(weight.shape),
         spec,
         for_x or for_threshold,
@@ -106,7 +108,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     gradients: list[Tensor | None] = [None] * 9
     if for_x or for_threshold:
         grad_x = signs.where_set(window, grad_x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        gradients[0] = grad_x.contiguous() if ctx.planar else grad_x
+        gradients[0] = layouts.laid_out(grad_x, ctx.planar)
     if for_weight:
         grad_weight = signs.where_set(weight_window, grad_weight.reshape(filters.shape))
         gradients[1] = grad_weight.to(weight.dtype).mul_(ctx.gain).reshape(weight.shape)
@@ -150,7 +152,7 @@ def convolve_signs(
         return stages.finish(sums, [] if bias is None else [bias]).to(dtype if rounds else x.dtype)
     code = FLOAT_DTYPES.index(dtype)
     if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        return _run(x, weight, bias, threshold, spec, code * rounds, chain.is_planar(x))
+        return _run(x, weight, bias, threshold, spec, code * rounds, layouts.is_planar(x))
     return binary_conv(x, weight, bias, threshold, width, spec.text(), gain, code, rounds)[0]
 
 

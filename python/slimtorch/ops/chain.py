@@ -1,13 +1,11 @@
 """A chain of binary stages as one op. Values pass between its stages as bits."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from slimtorch.ops import gpu_stages, signs, stages
+from slimtorch.ops import gpu_stages, layouts, signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES, define
 from slimtorch.ops.stages import Results, Spec, Stage, Wanted, read_specs
 
@@ -30,11 +28,6 @@ def check_input(x: Tensor, spec: Spec, **operands: Tensor | None) -> None:
     spec.output_size(x.shape[2:])
 
 
-def is_planar(x: Tensor) -> bool:
-    """Whether a convolution of x is contiguous, and not channels_last."""
-    return x.is_contiguous() or x.stride(1) != 1
-
-
 def _run(
     pack: Callable[..., tuple[Tensor, Tensor]],
     run_stage: Callable[[Stage, Tensor, Tensor | None, Wanted], Results],
@@ -50,7 +43,7 @@ def _run(
         bits: Tensor | None = x
         if x.is_floating_point():
             check_input(x, chain[0].spec, weight=chain[0].weight)
-            floats = signs.channels_innermost(x)
+            floats = layouts.channels_innermost(x)
             bits = pack(floats, stages.as_floats(chain[0].threshold), None, False)[0]
         for stage, following in zip(chain, [*chain[1:], None], strict=True):
             assert bits is not None
@@ -71,26 +64,9 @@ def _run(
     return run
 
 
-def _any_sums(stage: Stage, bits: Tensor) -> Tensor:
-    """A dense convolution of whole words is a pointwise one of each window's words."""
-    spec = stage.spec
-    if spec.has_kernel:
-        return binary_chain(bits, [stage.weight], Spec(*spec[:8]).text(), 0, False)
-    if spec.groups > 1 or spec.in_channels % 32:
-        return stages.float_sums(stage, bits)
-    text, sums = Spec(spec.fan_in, spec.out_channels).text(), []
-    for fill in (0, -1) if any(spec.padding) else (0,):  # paddings of +1 and -1 average to none
-        windows = stages.unfolded(F.pad(bits, (0, 0, *spec.padding), value=fill), spec, 1)
-        words = windows.movedim(3, 5).flatten(3).contiguous()
-        sums.append(binary_chain(words, [stage.weight], text, 0, False))
-    return sums[0].lerp_(sums[1], 0.5) if len(sums) > 1 else sums[0]
-
-
-any_chain = _run(signs.pack_signs, functools.partial(stages.reference, find_sums=_any_sums))
 reference = _run(signs.pack_signs, stages.reference)
 on_gpu = _run(signs.with_triton, gpu_stages.run)
 
-# Every stage must have a kernel. `any_chain` takes any.
 binary_chain = define(
     "binary_chain(Tensor x, Tensor[] tensors, str specs, int dtype, bool planar) -> Tensor",
     reference,

@@ -1,11 +1,12 @@
-"""Runs a stage on a GPU: a depthwise one in Triton, and a pointwise one on tensor cores."""
+"""Runs a stage on a GPU: a depthwise one in Triton, and the others on tensor cores."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.ops import signs, stages
 from slimtorch.ops.library import FLOAT_DTYPES, define, writes_in_place
-from slimtorch.ops.stages import Results, Stage, Wanted
+from slimtorch.ops.stages import Results, Spec, Stage, Wanted
 
 
 def _pointwise_reference(
@@ -77,6 +78,26 @@ def _depthwise(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted
     return results
 
 
+def _window_sums(stage: Stage, bits: Tensor) -> Tensor:
+    """A dense convolution of whole words is a pointwise one of each window's words."""
+    spec = stage.spec
+    if spec.groups > 1 or spec.in_channels % 32:
+        return stages.float_sums(stage, bits)
+    pointwise = Stage(Spec(spec.fan_in, spec.out_channels), None, stage.weight, None)
+    sums = []
+    for fill in (0, -1) if any(spec.padding) else (0,):  # paddings of +1 and -1 average to none
+        windows = stages.unfolded(F.pad(bits, (0, 0, *spec.padding), value=fill), spec, 1)
+        words = windows.movedim(3, 5).flatten(3)
+        found, _ = _pointwise(pointwise, words, None, Wanted(torch.float32, True, False, None))
+        assert found is not None
+        sums.append(found.permute(0, 3, 1, 2))
+    return sums[0].lerp_(sums[1], 0.5) if len(sums) > 1 else sums[0]
+
+
 def run(stage: Stage, bits: Tensor, floats: Tensor | None, wanted: Wanted) -> Results:
     """As `stages.reference`."""
-    return (_depthwise if stage.spec.is_depthwise else _pointwise)(stage, bits, floats, wanted)
+    if stage.spec.is_depthwise:
+        return _depthwise(stage, bits, floats, wanted)
+    if stage.spec.is_pointwise:
+        return _pointwise(stage, bits, floats, wanted)
+    return stages.reference(stage, bits, floats, wanted, _window_sums)

@@ -30,14 +30,20 @@ def define(
     schema: str,
     reference: Callable[..., Any],
     fake: Callable[..., Any],
-    on_triton: Callable[..., Any] | None = None,
+    on_cuda: Callable[..., Any] | None = None,
+    on_cpu: Callable[..., Any] | None = None,
 ) -> Any:
-    """Defines an op. `reference` specifies it, and runs on devices that have no kernel."""
+    """Defines an op. `reference` specifies it, and runs on devices that have no kernel.
+
+    `on_cuda` and `on_cpu` are kernels in Python. The compiled ones register themselves.
+    """
     name = _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"slimtorch::{name}", fake, lib=_library)
-    if on_triton is not None:
-        _library.impl(name, on_triton, "CUDA")
+    if on_cpu is not None:
+        _library.impl(name, on_cpu, "CPU")
+    if on_cuda is not None:
+        _library.impl(name, on_cuda, "CUDA")
     elif not CUDA_BUILT and not torch.version.hip:
         _library.impl(name, _refuse_cuda, "CUDA")
     return getattr(torch.ops.slimtorch, name).default

@@ -11,7 +11,7 @@ from torch import Tensor
 from slimtorch.checks import check_choice
 from slimtorch.ops.grouping import memory_order
 from slimtorch.ops.launching import has_kernels, upload, work_list
-from slimtorch.ops.library import define
+from slimtorch.ops.library import FLOAT_DTYPES, define
 
 MAX = 0  # the power that stands for the maximum
 POWERS = ("max", 1, 2)
@@ -33,12 +33,27 @@ def _maps(weight: Tensor, power: int) -> Tensor:
 
 
 def reference(weight: Tensor, gamma: Tensor | None, power: int) -> Tensor:
-    wide = weight.to(_sum_dtype(weight))
-    if power == 2 and wide.stride(1) == 1:  # the same in one pass, which is fast only here
-        maps = torch.linalg.vector_norm(wide, dim=1, keepdim=True).square_()
-    else:
-        maps = _maps(wide, power)
-    norms = torch.linalg.vector_norm(maps.flatten(1), dim=1)
+    norms = torch.linalg.vector_norm(_maps(weight.to(_sum_dtype(weight)), power).flatten(1), dim=1)
+    return norms if gamma is None else norms.mul_(gamma.abs())
+
+
+def _norms_reference(weights: Sequence[Tensor], power: int) -> Tensor:
+    """The scores of all the weights' filters, end to end and with no gamma."""
+    return torch.cat([reference(weight, None, power).to(weights[0].device) for weight in weights])
+
+
+attention_norms = define(
+    "attention_norms(Tensor[] weights, int power) -> Tensor", *[_norms_reference] * 3
+)
+
+
+def _norms(weights: Sequence[Tensor], power: int) -> Tensor:
+    has_kernel = all(weight.is_cpu and weight.dtype in FLOAT_DTYPES for weight in weights)
+    return (attention_norms if has_kernel else _norms_reference)(weights, power)
+
+
+def _on_cpu(weight: Tensor, gamma: Tensor | None, power: int) -> Tensor:
+    norms = _norms([weight], power)
     return norms if gamma is None else norms.mul_(gamma.abs())
 
 
@@ -87,7 +102,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
 
 
 filter_scores_op = define(
-    "filter_scores(Tensor weight, Tensor? gamma, int power) -> Tensor", reference, _empty, on_triton
+    "filter_scores(Tensor weight, Tensor? gamma, int power) -> Tensor",
+    reference,
+    _empty,
+    on_triton,
+    _on_cpu,
 )
 torch.library.register_autograd(filter_scores_op, _backward, setup_context=_setup)
 
@@ -115,6 +134,8 @@ def filter_scores(weight: Tensor, gamma: Tensor | None = None, *, p: int | str =
                 f"gamma must have shape ({weight.size(0)},) on {weight.device}, "
                 f"got {tuple(gamma.shape)} on {gamma.device}"
             )
+    if weight.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        return _on_cpu(weight, gamma, power_of(p))  # spares the op's wrapper for autograd
     return filter_scores_op(weight, gamma, power_of(p))
 
 
@@ -153,20 +174,21 @@ class ModelScores:
             for flat, like, rows, counts in batches.values()
         ]
 
-    def _reference(self, device: torch.device) -> Tensor:
-        norms, gammas, betas = [], [], []
+    def _without_table(self, device: torch.device) -> Tensor:
+        scores = _norms([layer.weight for layer in self._layers], self._power)
+        gammas, betas = [], []
         for weight, gamma, beta in self._layers:
-            norms.append(norm := reference(weight, None, self._power).to(device))
-            gammas.append(torch.ones_like(norm) if gamma is None else gamma.to(device))
-            betas.append(torch.full_like(norm, math.inf) if beta is None else beta.to(device))
-        scores = torch.cat(norms)
+            gammas.append(scores.new_ones(len(weight)) if gamma is None else gamma.to(device))
+            betas.append(
+                scores.new_full([len(weight)], math.inf) if beta is None else beta.to(device)
+            )
         scales = torch.cat(gammas).abs().to(scores.dtype)
         return scores * scales * torch.special.ndtr(torch.cat(betas) / scales)
 
     def __call__(self) -> Tensor:
         first = self._layers[0].weight
         if not self._launches:
-            return self._reference(first.device)
+            return self._without_table(first.device)
         from slimtorch.kernels.scores import model_scores_kernel
 
         out = first.new_empty(self._count, dtype=torch.float64)

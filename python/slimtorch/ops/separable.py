@@ -4,7 +4,6 @@ Its `Spec` is that of the convolution that the pair stands in for. docs/separabl
 layout of its weights.
 """
 
-import functools
 import itertools
 
 import torch
@@ -12,16 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.ops import chain, stages
+from slimtorch.ops.layouts import layout
 from slimtorch.ops.library import FLOAT_DTYPES, define
 from slimtorch.ops.stages import Spec, read_specs
 
 PANEL = 64  # output channels whose weights are stored together
 _CPU_MULTIPLIES_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
-
-
-@functools.lru_cache(1024)
-def _parsed(spec: str) -> Spec:
-    return read_specs(spec)[0]
 
 
 def _regrouped(weight: Tensor, outer: int) -> Tensor:
@@ -71,10 +66,6 @@ def _check(
             )
 
 
-def _layout(planar: bool) -> torch.memory_format:
-    return torch.contiguous_format if planar else torch.channels_last
-
-
 def _filtered(x: Tensor, depthwise: Tensor, spec: Spec) -> Tensor:
     """The depthwise convolution, with its channels in torch's order."""
     filters = depthwise.view(*spec.kernel, -1, spec.in_channels).permute(3, 2, 0, 1)
@@ -103,22 +94,22 @@ def in_torch(
         x = F.conv2d(x, _matrix(pointwise, spec).t().contiguous()[..., None, None], bias)
     else:
         x = F.linear(x.permute(0, 2, 3, 1), _matrix(pointwise, spec).t(), bias).permute(0, 3, 1, 2)
-    return x.contiguous(memory_format=_layout(planar)).detach()
+    return x.contiguous(memory_format=layout(planar)).detach()
 
 
 def reference(
     x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: str, planar: bool
 ) -> Tensor:
-    return in_torch(x, depthwise, pointwise, bias, _parsed(spec), planar)
+    return in_torch(x, depthwise, pointwise, bias, read_specs(spec)[0], planar)
 
 
 def _new_output(
     x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: str, planar: bool
 ) -> Tensor:
-    parsed = _parsed(spec)
+    parsed = read_specs(spec)[0]
     _check(x, depthwise, pointwise, bias, parsed)
     shape = (x.size(0), parsed.out_channels, *parsed.output_size(x.shape[2:]))
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_layout(planar))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout(planar))
 
 
 def with_triton(
@@ -126,13 +117,13 @@ def with_triton(
 ) -> Tensor:
     from slimtorch.kernels.separable import launch
 
-    parsed = _parsed(spec)
+    parsed = read_specs(spec)[0]
     if parsed.groups > 1 or x.dtype not in FLOAT_DTYPES:
         return in_torch(x, depthwise, pointwise, bias, parsed, planar)
     out = _new_output(x, depthwise, pointwise, bias, spec, planar)
     if out.numel():
         launch(
-            x.contiguous(memory_format=_layout(planar)), depthwise.contiguous(),
+            x.contiguous(memory_format=layout(planar)), depthwise.contiguous(),
             pointwise.contiguous(), None if bias is None else bias.contiguous(), out, planar,
             KERNEL=parsed.kernel, STRIDE=parsed.stride, BEFORE=parsed.before,
             DILATION=parsed.dilation, PANEL=PANEL,

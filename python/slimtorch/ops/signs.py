@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.ops.fields import unpack_mask
-from slimtorch.ops.library import define
+from slimtorch.ops.library import FLOAT_DTYPES, define
 
 
 def words_of(channels: int) -> int:
@@ -64,24 +64,50 @@ pack_signs = define(
 )
 
 
-def channels_innermost(x: Tensor) -> Tensor:
-    """(images, channels, height, width) as a contiguous (images, height, width, channels)."""
-    return x.permute(0, 2, 3, 1).contiguous()
+def _unpack(bits: Tensor, channels: int, passed: Tensor | None, dtype: int) -> Tensor:
+    """bits: (images, height, width, words). Returns (images, height, width, channels) floats.
+
+    They are -1 where a bit is set and +1 elsewhere, or else those of `passed` and 0. `dtype` is a
+    place in FLOAT_DTYPES.
+    """
+    levels = torch.arange(1, -2, -2, dtype=FLOAT_DTYPES[dtype], device=bits.device)
+    if passed is not None:
+        levels, passed = (
+            levels.zero_(),
+            F.pad(passed, (0, -channels % 32)) if channels % 32 else passed,
+        )
+    out = levels.new_empty(*bits.shape[:-1], 32 * bits.size(-1))
+    unpack_mask(out, bits.reshape(-1).view(torch.uint8), levels, passed)
+    return out[..., :channels].contiguous()
 
 
-def _unpack(words: Tensor, channels: int, levels: Tensor, passed: Tensor | None = None) -> Tensor:
-    out = levels.new_empty(*words.shape[:-1], 32 * words.size(-1))
-    unpack_mask(out, words.reshape(-1).view(torch.uint8), levels, passed)
-    return out[..., :channels]
+def _new_values(bits: Tensor, channels: int, passed: Tensor | None, dtype: int) -> Tensor:
+    return bits.new_empty(*bits.shape[:-1], channels, dtype=FLOAT_DTYPES[dtype])
 
 
-def unpack_signs(words: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
-    """(..., words) to (..., channels) of +1 and -1."""
-    return _unpack(words, channels, torch.arange(1, -2, -2, dtype=dtype, device=words.device))
+unpack_signs = define(
+    "unpack_signs(Tensor bits, int channels, Tensor? passed, int dtype) -> Tensor",
+    _unpack,
+    _new_values,
+    _unpack,
+)
 
 
-def where_set(words: Tensor, x: Tensor) -> Tensor:
-    """x, of shape (..., channels), where its bit is set, and 0 elsewhere."""
-    channels = x.size(-1)
-    padded = F.pad(x, (0, -channels % 32)) if channels % 32 else x
-    return _unpack(words, channels, x.new_zeros(2), padded.contiguous())
+def to_signs(bits: Tensor, channels: int, dtype: torch.dtype) -> Tensor:
+    return unpack_signs(bits, channels, None, FLOAT_DTYPES.index(dtype))
+
+
+def where_set(bits: Tensor, x: Tensor) -> Tensor:
+    """x where its bit is set, and 0 elsewhere."""
+    return unpack_signs(bits, x.size(3), x.contiguous(), FLOAT_DTYPES.index(x.dtype))
+
+
+def _pack_weight(weight: Tensor, is_depthwise: bool) -> Tensor:
+    """(taps, words of filters) if depthwise, or else (words of a filter, filters)."""
+    rows = weight.permute(0, 2, 3, 1).flatten(1)
+    rows = rows.t() if is_depthwise else rows
+    words: Tensor = pack_signs(rows.contiguous()[None, None], None, None, False)[0][0, 0]
+    return (words if is_depthwise else words.t()).clone(memory_format=torch.contiguous_format)
+
+
+pack_weight = define("pack_weight(Tensor weight, bool is_depthwise) -> Tensor", *[_pack_weight] * 3)

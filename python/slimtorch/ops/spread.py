@@ -1,4 +1,4 @@
-"""Thresholds in proportion to each channel's spread."""
+"""Each channel's spread: exactly, and from a sample as thresholds in proportion to it."""
 
 import torch
 from torch import Tensor
@@ -28,3 +28,11 @@ channel_thresholds = define(
     reference,
     lambda x, scale, limit: x.new_empty(2, x.size(1), dtype=torch.float32),
 )
+
+
+def _deviations(x: Tensor) -> Tensor:
+    """x: (outer, channels, inner). Each channel's standard deviation, or 0 if it is not finite."""
+    return x.std((0, 2), correction=0).float().nan_to_num_(0, 0)
+
+
+channel_deviations = define("channel_deviations(Tensor x) -> Tensor", *[_deviations] * 3)

@@ -1,6 +1,7 @@
 """A stage is a binary convolution with what follows it. This is its description and reference."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from slimtorch.ops import signs
+from slimtorch.ops import layouts, signs
 
 MAX_FAN_IN = 2**22  # and the most channels, so that offsets within a tile take 32 bits
 CUTS = 4
+_CACHED = 1024  # specs whose text is kept
 Pair = tuple[int, int]
 
 
@@ -34,10 +36,7 @@ class Spec(NamedTuple):
 
     def text(self) -> str:
         """As ops take it. The dispatcher passes a string far faster than a list of numbers."""
-        pairs = (*self.kernel, *self.stride, *self.before, *self.after, *self.dilation)
-        # `index` makes a compiler's symbol a constant.
-        numbers = [operator.index(int(n)) for n in (*self[:3], *pairs, *self[8:])]
-        return " ".join([str(number) for number in numbers]) + ";"
+        return _text(self) if torch.compiler.is_compiling() else _cached_text(self)
 
     @property
     def is_depthwise(self) -> bool:
@@ -48,10 +47,11 @@ class Spec(NamedTuple):
         return self.terms == CUTS
 
     @property
-    def has_kernel(self) -> bool:
-        is_plain = self.groups == 1 and self.kernel == (1, 1)
+    def is_pointwise(self) -> bool:
+        """Whether an output pixel follows from all the channels of one input pixel."""
+        is_plain = self.groups == 1 and self.kernel == (1, 1) and not any(self.padding)
         pools = self.has_shortcut and self.stride != (1, 1)
-        return self.is_depthwise or (is_plain and self.before == self.after == (0, 0) and not pools)
+        return is_plain and not (pools or self.is_depthwise)
 
     @property
     def fan_in(self) -> int:
@@ -84,6 +84,16 @@ class Spec(NamedTuple):
         return sides[0], sides[1]
 
 
+def _text(spec: Spec) -> str:
+    pairs = (*spec.kernel, *spec.stride, *spec.before, *spec.after, *spec.dilation)
+    # `index` makes a compiler's symbol a constant.
+    numbers = [operator.index(int(n)) for n in (*spec[:3], *pairs, *spec[8:])]
+    return " ".join([str(number) for number in numbers]) + ";"
+
+
+_cached_text = functools.lru_cache(_CACHED)(_text)
+
+
 def _read_spec(text: str) -> Spec:
     a, b, groups, *pairs, shortcut, inner, threshold, terms = map(int, text.split())
     kernel, stride, before, after, dilation = zip(pairs[::2], pairs[1::2], strict=True)
@@ -91,8 +101,12 @@ def _read_spec(text: str) -> Spec:
     return Spec(a, b, groups, kernel, stride, before, after, dilation, *flags, terms)
 
 
+_cached_spec = functools.lru_cache(_CACHED)(_read_spec)
+
+
 def read_specs(text: str) -> list[Spec]:
-    return [_read_spec(part) for part in text.split(";")[:-1]]
+    read = _read_spec if torch.compiler.is_compiling() else _cached_spec
+    return [read(part) for part in text.split(";")[:-1]]
 
 
 class Stage(NamedTuple):
@@ -129,19 +143,15 @@ def as_floats(stored: Tensor | None) -> Tensor | None:
 
 
 def pack_weight(weight: Tensor, spec: Spec) -> Tensor:
-    """(taps, words of out_channels) if depthwise, or else (words of fan_in, out_channels)."""
-    rows = weight.detach().permute(0, 2, 3, 1).reshape(spec.out_channels, spec.fan_in)
-    rows = rows.t() if spec.is_depthwise else rows
-    words: Tensor = signs.pack_signs(rows.contiguous()[None, None], None, None, False)[0][0, 0]
-    return words if spec.is_depthwise else words.t().contiguous()
+    return signs.pack_weight(weight.detach(), spec.is_depthwise)
 
 
 def unpack_weight(words: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
     if spec.is_depthwise:
-        rows = signs.unpack_signs(words, spec.out_channels, dtype).t()
-    else:
-        rows = signs.unpack_signs(words.t().contiguous(), spec.fan_in, dtype)
-    return rows.contiguous().view(spec.out_channels, *spec.kernel, -1).permute(0, 3, 1, 2)
+        taps = signs.to_signs(words[None, None], spec.out_channels, dtype)
+        return taps.mT.contiguous().view(spec.out_channels, *spec.kernel, 1).permute(0, 3, 1, 2)
+    rows = signs.to_signs(words.t().contiguous()[None, None], spec.fan_in, dtype)
+    return rows.view(spec.out_channels, *spec.kernel, -1).permute(0, 3, 1, 2)
 
 
 def find_cuts(spec: Spec, is_negative: Callable[[Tensor], Tensor], device: torch.device) -> Tensor:
@@ -244,7 +254,7 @@ Results = tuple[Tensor | None, Tensor | None]
 
 def float_sums(stage: Stage, bits: Tensor) -> Tensor:
     spec = stage.spec
-    x = signs.unpack_signs(bits, spec.in_channels, torch.float32).permute(0, 3, 1, 2)
+    x = signs.to_signs(bits, spec.in_channels, torch.float32).permute(0, 3, 1, 2)
     # A Winograd or FFT convolution is not exact.
     return convolve(x, unpack_weight(stage.weight, spec, x.dtype), None, spec).round_()
 
@@ -267,7 +277,7 @@ def reference(
             distance = spec.fan_in - sums.permute(0, 2, 3, 1).int()
             return None, signs.to_words((distance < limit) != flip)
         added = None if floats is None else shortcut(floats.permute(0, 3, 1, 2), spec)
-        values = signs.channels_innermost(finish(sums, stage.rows(), added))
+        values = layouts.channels_innermost(finish(sums, stage.rows(), added))
     rounded = values.to(wanted.dtype)
     compared, threshold = values if spec.is_inner else rounded, as_floats(wanted.threshold)
     out_bits = signs.pack_signs(compared, threshold, None, False)[0] if wanted.bits else None

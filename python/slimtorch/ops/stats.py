@@ -44,20 +44,32 @@ def _setup(ctx: Any, inputs: tuple[Tensor, Sequence[int]], output: Tensor) -> No
     ctx.window = tuple(inputs[1])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+def backward_reference(grad: Tensor, x: Tensor, stats: Tensor, window: Sequence[int]) -> Tensor:
     """Values that tie for the min or the max share its gradient, as in `torch.amax`."""
-    x, stats = ctx.saved_tensors
-    grouping = Grouping(tuple(x.shape), ctx.window)
+    grouping = Grouping(tuple(x.shape), tuple(window))
     outer, depth, height, width, inner = grouping.counts
     per_window = (3, outer, depth, 1, height, 1, width, 1, inner)
-    stats, grad = stats.view(per_window), grad.reshape(per_window)
+    stats, grad = stats.view(per_window), grad.float().view(per_window)
     values = split_windows(x, grouping, math.nan)
-    total = grad[2] / _sizes(grouping, x).to(grad.dtype)
+    total = grad[2] / _sizes(grouping, x)
     for extreme, extreme_grad in zip(stats[:2], grad[:2], strict=True):
-        ties = (values == extreme).to(grad.dtype)
+        ties = (values == extreme).float()
         total = torch.addcmul(total, ties, extreme_grad / ties.sum(_WITHIN, keepdim=True))
     total = total.flatten(5, 6).flatten(3, 4).flatten(1, 2)
-    return total[:, : x.size(1), : x.size(2), : x.size(3)], None
+    return total[:, : x.size(1), : x.size(2), : x.size(3)].to(x.dtype).contiguous()
+
+
+group_stats_backward = define(
+    "group_stats_backward(Tensor grad, Tensor x, Tensor stats, int[] window) -> Tensor",
+    backward_reference,
+    lambda grad, x, *_: x.new_empty(x.shape),
+)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    """Only the reference has a derivative of its own."""
+    run = backward_reference if torch.is_grad_enabled() else group_stats_backward
+    return run(grad.contiguous(), *ctx.saved_tensors, ctx.window), None
 
 
 group_stats_op = define("group_stats(Tensor x, int[] window) -> Tensor", reference, _fake)
