@@ -40,6 +40,15 @@ SLIM_LANE F load_vector(const float* p, int vector, int lanes) {
                                     : load_first(p, lanes);
 }
 
+template <int kVectors>
+SLIM_LANE void store_vector(float* p, int vector, int lanes, F x) {
+  uint32_t* to = reinterpret_cast<uint32_t*>(p + vector * kLanes);
+  if (is_whole<kVectors>(vector) || (kLanes < 16 && lanes == kLanes))
+    store(to, as_uint(x));
+  else
+    store_some(to, as_uint(x), 0, lanes);
+}
+
 // Row p of `out` becomes start + the sum over steps s of operand(p, s, vector) * row s of `weight`.
 template <int kPixels, int kVectors, class Operand>
 SLIM_LANE void sum_block(const float* start, const float* weight, int64_t weight_pitch,
@@ -68,15 +77,9 @@ SLIM_LANE void sum_block(const float* start, const float* weight, int64_t weight
   SLIM_UNROLL
   for (int p = 0; p < kPixels; ++p) {
     if (p == pixels) break;
-    uint32_t* row = reinterpret_cast<uint32_t*>(out + p * out_pitch);
     SLIM_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const U sum = as_uint(sums[p * kVectors + v]);
-      if (is_whole<kVectors>(v) || (kLanes < 16 && lanes == kLanes))
-        store(row + v * kLanes, sum);
-      else
-        store_some(row + v * kLanes, sum, 0, lanes);
-    }
+    for (int v = 0; v < kVectors; ++v)
+      store_vector<kVectors>(out + p * out_pitch, v, lanes, sums[p * kVectors + v]);
   }
 }
 
@@ -91,6 +94,52 @@ __attribute__((noinline)) void filter_block(const SeparableArgs& a, const float*
       kWindowBlock, lanes, [=](int p, int64_t tap, int v) SLIM_INLINED {
         return load_vector<kVectors>(windows[p * taps + tap] + channel, v, lanes);
       });
+}
+
+// The same sums in the same order, for a block whose windows are kWidth wide and a column apart.
+// Each value is then loaded once for all the windows that hold it.
+template <int kWidth, int kVectors>
+__attribute__((noinline)) void slide_block(const SeparableArgs& a, const float* const* windows,
+                                           int64_t channel, int64_t place, float* inner,
+                                           int lanes) {
+  constexpr int kTogether = lesser(kVectors, kWideVectors / 2);
+  const int64_t taps = a.taps(), pitch = a.inner_channels;
+  SLIM_UNROLL
+  for (int first = 0; first < kVectors; first += kTogether) {
+    F sums[kWindowBlock][kTogether] = {};
+    for (int64_t tap = 0; tap < taps; tap += kWidth) {
+      F weights[kWidth][kTogether];
+      SLIM_UNROLL
+      for (int i = 0; i < kWidth * kTogether; ++i)
+        weights[i / kTogether][i % kTogether] = load_vector<kVectors>(
+            a.depthwise + place + (tap + i / kTogether) * pitch, first + i % kTogether, lanes);
+      SLIM_UNROLL
+      for (int column = 0; column < kWindowBlock + kWidth - 1; ++column) {
+        const int owner = lesser(column, kWindowBlock - 1);
+        const float* from = windows[owner * taps + tap + column - owner] + channel;
+        SLIM_UNROLL
+        for (int v = 0; v < kTogether; ++v) {
+          F x = load_vector<kVectors>(from, first + v, lanes);
+          SLIM_UNROLL
+          for (int p = 0; p < kWindowBlock; ++p)
+            if (p <= column && column < p + kWidth)
+              sums[p][v] = fused(x, weights[column - p][v], sums[p][v]);
+        }
+      }
+    }
+    SLIM_UNROLL
+    for (int i = 0; i < kWindowBlock * kTogether; ++i)
+      store_vector<kVectors>(inner + place + i / kTogether * a.inner_pitch(), first + i % kTogether,
+                             lanes, sums[i / kTogether][i % kTogether]);
+  }
+}
+
+template <int kVectors>
+SLIM_LANE auto* filter_kernel(int64_t sliding_width) {
+  return sliding_width == 3   ? slide_block<3, kVectors>
+         : sliding_width == 5 ? slide_block<5, kVectors>
+         : sliding_width == 7 ? slide_block<7, kVectors>
+                              : filter_block<kVectors>;
 }
 
 template <int kPixels, int kVectors>
@@ -112,11 +161,12 @@ inline void separable(const SeparableArgs& a, const SeparableWork& work) {
   for (int64_t first = work.begin; first < work.end; first += work.tile) {
     const int64_t count = lesser(work.tile, work.end - first);
     for (int64_t p = 0; p < count; p += kWindowBlock) {
+      const int64_t width = walk.slides(count - p) ? a.x.kernel : 0;
       const int64_t shift = walk.next_block(count - p);
       float* const inner = work.inner + p * pitch;
       for (int64_t copy = 0; copy < a.inner_channels; copy += a.in_channels)
         each_block(0, a.in_channels, [&](auto vectors, int64_t c, int lanes) SLIM_INLINED {
-          filter_block<vectors>(a, work.windows, shift + c, copy + c, inner, lanes);
+          filter_kernel<vectors>(width)(a, work.windows, shift + c, copy + c, inner, lanes);
         });
     }
     float* const out = work.out + (first - work.begin) * a.out_channels;

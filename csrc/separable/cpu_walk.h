@@ -16,6 +16,12 @@ class WindowWalk {
         column_(work.begin % a.x.out),
         image_(work.begin / a.x.out / a.y.out * a.y.in * a.x.in - work.skipped) {}
 
+  // Whether the next block, of up to `count` pixels, is whole, with windows a column apart.
+  SLIM_INLINE bool slides(int64_t count) const {
+    return count >= kWindowBlock && column_ + kWindowBlock <= a_.x.out && a_.x.stride == 1 &&
+           a_.x.dilation == 1;
+  }
+
   // Takes up to `count` pixels. Returns how many floats to add to each pointer: along the inside of
   // a row, the last block's table serves again.
   SLIM_INLINE int64_t next_block(int64_t count) {

@@ -1,12 +1,12 @@
 """A tensor that stays packed while it is held, and is unpacked for each op that reads it."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slimtorch.ops.packed import PackedTensor
 from slimtorch.ops.packing import unpack
@@ -70,7 +70,7 @@ class CompressedTensor(Tensor):
             x._memory.unpack_for_good()
         # A composite "view", such as reshape, may copy.
         read = not func.is_view or func.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
-        inputs = _compressed((args, kwargs))
+        inputs = _compressed((*args, *kwargs.values()))
         opened = {memory: memory.open(read) for memory in {x._memory for x in inputs}}
         plain = {id(x): x._within(opened[x._memory]) for x in inputs}
 
@@ -83,8 +83,11 @@ class CompressedTensor(Tensor):
                         return _view(x._memory, result)
             return result
 
-        args, kwargs = tree_map_only(cls, lambda x: plain[id(x)], (args, kwargs))
-        return tree_map_only(Tensor, restore, func(*args, **kwargs))
+        def opened_up(value: object) -> Any:
+            return _mapped(lambda x: plain.get(id(x), x), value)
+
+        result = func(*opened_up(args), **{name: opened_up(v) for name, v in kwargs.items()})
+        return _mapped(restore, result)
 
     # These reach a tensor's memory without an op.
 
@@ -135,11 +138,21 @@ def _view(memory: _Memory, like: Tensor) -> CompressedTensor:
     return x
 
 
-def _compressed(tree: object) -> list[CompressedTensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, CompressedTensor)]
+def _mapped(function: Callable[[Tensor], Tensor], value: object) -> Any:
+    """An op's tensors lie only in lists and tuples, which spares the cost of a pytree."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, item) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _compressed(values: Iterable[object]) -> list[CompressedTensor]:
+    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [x for items in lists for x in items if isinstance(x, CompressedTensor)]
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[CompressedTensor]:
+    if not func._schema.is_mutable:
+        return []
     schema = func._schema.arguments
     given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
     return _compressed([given.get(argument.name) for argument in schema if argument.is_write])

@@ -58,10 +58,10 @@ class _Compression(nn.Module):
             options: Those of `pack`.
         """
         super().__init__()
-        check_flag("relative", relative)
-        self.relative = relative
+        self.relative = check_flag("relative", relative)
         self.options = {"threshold": check_threshold("threshold", threshold), **options}
-        pack(torch.zeros(_TRIAL_SHAPE, dtype=torch.float32, device="cpu"), **self.options)
+        if options:
+            pack(torch.zeros(_TRIAL_SHAPE, dtype=torch.float32, device="cpu"), **self.options)
 
     def attach(self, layers: nn.Module | Iterable[nn.Module]) -> contextlib.ExitStack:
         """Applies it to a layer, or to each of several, until the result is closed.

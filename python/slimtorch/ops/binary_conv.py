@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from slimtorch.checks import check_choice, check_integer
 from slimtorch.ops import chain, layouts, signs, stages
-from slimtorch.ops.library import FLOAT_DTYPES, check_float_tensor, define
+from slimtorch.ops.library import FLOAT_DTYPES, check_float_tensor, define, is_traced
 from slimtorch.ops.stages import Pair, Spec, Stage
 
 Sizes = int | Sequence[int]
@@ -100,7 +100,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     grad_x, grad_weight = _convolution_backward(
         layouts.laid_out(grad.to(dtype), False),
         signs.to_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2),
-        passed.view(weight.shape),
+        passed.view_as(weight),
         spec,
         for_x or for_threshold,
         for_weight,
@@ -111,7 +111,8 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients[0] = layouts.laid_out(grad_x, ctx.planar)
     if for_weight:
         grad_weight = signs.where_set(weight_window, grad_weight.reshape(filters.shape))
-        gradients[1] = grad_weight.to(weight.dtype).mul_(ctx.gain).reshape(weight.shape)
+        grad_weight = grad_weight.to(weight.dtype).view_as(weight)
+        gradients[1] = grad_weight if ctx.gain == 1 else grad_weight.mul_(ctx.gain)
     if for_bias:
         gradients[2] = grad.sum((0, 2, 3), dtype=torch.float32)
     if for_threshold:
@@ -120,6 +121,16 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd("slimtorch::binary_conv", _backward, setup_context=_save)
+
+
+class _BinaryConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_backward)
 
 
 def sign(x: Tensor) -> Tensor:
@@ -151,9 +162,10 @@ def convolve_signs(
         sums = stages.convolve(sign(x), sign(weight.float()), None, spec)
         return stages.finish(sums, [] if bias is None else [bias]).to(dtype if rounds else x.dtype)
     code = FLOAT_DTYPES.index(dtype)
-    if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if not (torch.is_grad_enabled() or is_traced()):
         return _run(x, weight, bias, threshold, spec, code * rounds, layouts.is_planar(x))
-    return binary_conv(x, weight, bias, threshold, width, spec.text(), gain, code, rounds)[0]
+    inputs = (x, weight, bias, threshold, width, spec.text(), gain, code, rounds)
+    return binary_conv(*inputs)[0] if is_traced() else _BinaryConv.apply(*inputs)
 
 
 def pair(name: str, value: Sizes, least: int) -> Pair:

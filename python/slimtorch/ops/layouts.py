@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimtorch.ops.library import define
+from slimtorch.ops.library import define, is_traced
 
 _WORTHWHILE = 16384  # values
 
@@ -41,8 +41,7 @@ class _Relayout(torch.autograd.Function):
 
 def laid_out(x: Tensor, planar: bool) -> Tensor:
     """`x.contiguous(memory_format=layout(planar))`, which torch does value by value on a CPU."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-    if is_traced or not x.is_cpu or x.numel() < _WORTHWHILE:
+    if is_traced() or not x.is_cpu or x.numel() < _WORTHWHILE:
         return x.contiguous(memory_format=layout(planar))
     if x.is_contiguous(memory_format=layout(planar)):
         return x

@@ -49,6 +49,11 @@ def define(
     return getattr(torch.ops.slimtorch, name).default
 
 
+def is_traced() -> bool:
+    """Where it is not, a call can spare an op's wrapper for autograd, which takes tens of µs."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
 def writes_in_place(*_: object) -> None:
     """The fake kernel of an op that only fills its first argument."""
 

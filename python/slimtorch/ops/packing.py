@@ -1,5 +1,6 @@
 """`pack` and `unpack`: the codec as users call it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -25,8 +26,18 @@ def check_threshold(name: str, value: object) -> float:
     return number
 
 
+def _rounded_down(exact: np.ndarray) -> np.ndarray:
+    """To float32, so that the bound holds for the number given."""
+    row = np.minimum(exact, _LARGEST).astype(np.float32)
+    return np.where(row > exact, np.nextafter(row, np.float32(0)), row)
+
+
+@functools.lru_cache(256)
+def _single_row(threshold: float) -> np.ndarray:
+    return _rounded_down(np.array([threshold]))
+
+
 def _threshold_row(name: str, value: float | Tensor, channels: int) -> np.ndarray:
-    """One float32 for each channel, rounded down so that the bound holds for the number given."""
     if isinstance(value, Tensor):
         if value.numel() not in (1, channels):
             raise ValueError(
@@ -35,10 +46,8 @@ def _threshold_row(name: str, value: float | Tensor, channels: int) -> np.ndarra
             )
         exact = value.detach().cpu().double().numpy().reshape(-1)
         check_threshold(name, float(exact.min(initial=0)))
-    else:
-        exact = np.array([check_threshold(name, value)])
-    row = np.minimum(exact, _LARGEST).astype(np.float32)
-    return np.where(row > exact, np.nextafter(row, np.float32(0)), row)
+        return _rounded_down(exact)
+    return _single_row(check_threshold(name, value))
 
 
 def _thresholds(first: float | Tensor, second: float | Tensor | None, channels: int) -> np.ndarray:

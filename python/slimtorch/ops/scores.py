@@ -11,7 +11,7 @@ from torch import Tensor
 from slimtorch.checks import check_choice
 from slimtorch.ops.grouping import memory_order
 from slimtorch.ops.launching import has_kernels, upload, work_list
-from slimtorch.ops.library import FLOAT_DTYPES, define
+from slimtorch.ops.library import FLOAT_DTYPES, define, is_traced
 
 MAX = 0  # the power that stands for the maximum
 POWERS = ("max", 1, 2)
@@ -134,8 +134,8 @@ def filter_scores(weight: Tensor, gamma: Tensor | None = None, *, p: int | str =
                 f"gamma must have shape ({weight.size(0)},) on {weight.device}, "
                 f"got {tuple(gamma.shape)} on {gamma.device}"
             )
-    if weight.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-        return _on_cpu(weight, gamma, power_of(p))  # spares the op's wrapper for autograd
+    if weight.is_cpu and not (torch.is_grad_enabled() or is_traced()):
+        return _on_cpu(weight, gamma, power_of(p))
     return filter_scores_op(weight, gamma, power_of(p))
 
 

@@ -82,6 +82,12 @@ def _filtered(x: Tensor, depthwise: Tensor, spec: Spec) -> Tensor:
     return sums.flatten(1, 2)
 
 
+def _repays_transposing(x: Tensor) -> bool:
+    """The weights, for a CPU's convolution, which adds its bias faster than a product does."""
+    is_eager = x.is_cpu and not torch.compiler.is_compiling()
+    return is_eager and x.numel() >= max(2**19, 8 * x.size(1) ** 2)
+
+
 def in_torch(
     x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None, spec: Spec, planar: bool
 ) -> Tensor:
@@ -90,7 +96,7 @@ def in_torch(
     x = _filtered(x, depthwise, spec)
     if spec.groups > 1:
         x = F.conv2d(x, pointwise.view(spec.out_channels, -1, 1, 1), bias, groups=spec.groups)
-    elif planar:
+    elif planar or _repays_transposing(x):
         x = F.conv2d(x, _matrix(pointwise, spec).t().contiguous()[..., None, None], bias)
     else:
         x = F.linear(x.permute(0, 2, 3, 1), _matrix(pointwise, spec).t(), bias).permute(0, 3, 1, 2)
