@@ -263,6 +263,18 @@ def test_cuda_graphs(device):
     torch.testing.assert_close(found, run())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_max_pools_keep_their_values_and_layout(dtype):
+    model = nn.ModuleList([nn.MaxPool2d(3, 2, 1), BinaryConv2d(24, 8, 1)])
+    pool, x = slimtorch.freeze(model)[0], torch.randn(2, 24, 45, 39).to(dtype)
+    x[0, 1, 2, 3] = torch.nan
+    assert type(model[0]) is nn.MaxPool2d
+    for given in x, x.contiguous(memory_format=torch.channels_last), x[0], x[..., ::2]:
+        torch.testing.assert_close(
+            pool(given), model[0](given), rtol=0, atol=0, equal_nan=True, check_stride=True
+        )
+
+
 def test_what_cannot_be_frozen():
     class Doubled(BinaryConv2d):
         def forward(self, x):

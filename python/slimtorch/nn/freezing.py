@@ -8,7 +8,7 @@ from slimtorch.graph.copying import clone
 from slimtorch.nn import fusion
 from slimtorch.nn.binary import Binary, BinaryConv2d, folded
 from slimtorch.nn.folding import with_norms_folded
-from slimtorch.nn.frozen import FrozenLayer, is_hooked
+from slimtorch.nn.frozen import FrozenLayer, MaxPool2d, is_hooked
 from slimtorch.nn.frozen_separable import FrozenSeparable
 from slimtorch.nn.separable import SeparableBlock
 from slimtorch.ops import stages
@@ -78,6 +78,9 @@ def frozen_copy(model: nn.Module) -> nn.Module:
         result = clone(model, None, replaced).eval()
         result.requires_grad_(False)
         fusion.fuse(result)
+    for module in result.modules() if replaced else ():
+        if type(module) is nn.MaxPool2d:
+            module.__class__ = MaxPool2d
     return result
 
 

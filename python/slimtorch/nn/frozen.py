@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slimtorch.nn.binary import Padding, padded
 from slimtorch.ops import binary_conv, chain, layouts, stages
-from slimtorch.ops.library import FLOAT_DTYPES
+from slimtorch.ops.library import FLOAT_DTYPES, is_traced
 from slimtorch.ops.stages import Stage
 
 
@@ -99,6 +99,16 @@ class FrozenLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """Pools in channels_last on a CPU, where torch is many times faster. Its name is stored."""
+
+    def forward(self, input: Tensor) -> Any:
+        is_plain = not (is_traced() or self.return_indices) and input.is_cpu and input.ndim == 4
+        if not (is_plain and input.is_contiguous() and input.size(1) >= 8):
+            return super().forward(input)
+        return layouts.laid_out(super().forward(layouts.laid_out(input, False)), True)
 
 
 def is_hooked(module: nn.Module) -> bool:

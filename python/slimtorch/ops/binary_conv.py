@@ -130,7 +130,9 @@ class _BinaryConv(torch.autograd.Function):
         _save(ctx, inputs, output)
         return output[0]
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return _backward(ctx, *grads)
 
 
 def sign(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimtorch.ops.library import define, is_traced
+from slimtorch.ops.library import FLOAT_DTYPES, define, is_traced
 
 _WORTHWHILE = 16384  # values
 
@@ -41,7 +41,7 @@ class _Relayout(torch.autograd.Function):
 
 def laid_out(x: Tensor, planar: bool) -> Tensor:
     """`x.contiguous(memory_format=layout(planar))`, which torch does value by value on a CPU."""
-    if is_traced() or not x.is_cpu or x.numel() < _WORTHWHILE:
+    if is_traced() or not x.is_cpu or x.numel() < _WORTHWHILE or x.dtype not in FLOAT_DTYPES:
         return x.contiguous(memory_format=layout(planar))
     if x.is_contiguous(memory_format=layout(planar)):
         return x

@@ -69,7 +69,8 @@ group_stats_backward = define(
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
     """Only the reference has a derivative of its own."""
     run = backward_reference if torch.is_grad_enabled() else group_stats_backward
-    return run(grad.contiguous(), *ctx.saved_tensors, ctx.window), None
+    x, stats = ctx.saved_tensors
+    return run(grad.contiguous(), x, stats, ctx.window), None
 
 
 group_stats_op = define("group_stats(Tensor x, int[] window) -> Tensor", reference, _fake)
