@@ -1,5 +1,5 @@
 # `make demo` and `make test` build their own environment in .venv.
-# `make gpu` installs nothing: it uses the packages that PYTHON has. Its last line needs Torch-Pruning.
+# `make gpu` installs nothing: it uses the packages that PYTHON has. Its last lines need Torch-Pruning.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
@@ -51,6 +51,7 @@ gpu:
 	$(STEP) --methods slimtorch ratio=12 checkpoint --bf16
 	$(STEP) --methods slimtorch ratio=8 checkpoint --bf16 --model vit_base_patch16_224 --weights random
 	$(PYTHON) -m benchmarks.prune_speed $(BENCHMARK) --bf16
+	$(PYTHON) -m benchmarks.suite --device cuda --out "$(OUT)" --without large compiled
 
 clean:
 	rm -rf build dist *.egg-info python/slimtorch/*.so $(VENV)/built

@@ -1,18 +1,9 @@
 // The binary ops of the CPU. On a GPU these are Triton kernels and cuda/binary_ops.h.
 #pragma once
 
-#include "cpu/chain.h"
-#include "cpu/device.h"
+#include "cpu/layout.h"
 
 namespace slimtorch::cpu {
-
-// Shares out the pixels of so many values, for a kernel that does little but move them.
-template <class Kernel, class Args>
-void each_band(int64_t values, int64_t channels, const Kernel& kernel, const Args& args) {
-  if (values > 0)
-    torch::stable::parallel_for(0, values / channels, ceil_div(4 * Chain::kGrain, channels),
-                                [&](int64_t begin, int64_t end) { kernel(args, begin, end); });
-}
 
 inline std::tuple<Tensor, Tensor> pack_signs(Tensor x, Optional threshold, Optional width,
                                              bool with_window) {
@@ -31,7 +22,8 @@ inline std::tuple<Tensor, Tensor> pack_signs(Tensor x, Optional threshold, Optio
       optional_buffer<float>("width", width, ScalarType::Float, channels, x),
       writable<uint32_t>(signs),
       with_window ? writable<uint32_t>(window) : nullptr};
-  each_band(x.numel(), channels, binary_kernels().pack, args);
+  each_band(x.numel(), channels,
+            [&](int64_t begin, int64_t end) { binary_kernels().pack(args, begin, end); });
   return {signs, window};
 }
 
@@ -50,50 +42,8 @@ inline Tensor unpack_signs(Tensor bits, int64_t channels, Optional passed, int64
                              one | 1u << (8 * bytes_of(Dtype(dtype)) - 1),
                              optional_buffer<void>("passed", passed, type, out.numel(), bits),
                              out.mutable_data_ptr()};
-  each_band(out.numel(), channels, binary_kernels().unpack, args);
-  return out;
-}
-
-// Whether an (images, channels, height, width) tensor has its channels innermost, with no gaps.
-inline bool is_channels_last(const Tensor& x) {
-  int64_t stride = 1;
-  for (int d : {1, 3, 2, 0}) {
-    if (x.size(d) > 1 && x.stride(d) != stride) return false;
-    stride *= x.size(d);
-  }
-  return true;
-}
-
-// Makes `x` dense. Returns whether it is then contiguous, and not channels_last.
-inline bool settle_layout(Tensor& x) {
-  if (is_channels_last(x)) return false;
-  if (!x.is_contiguous()) x = torch::stable::contiguous(x);
-  return true;
-}
-
-inline void check_input_channels(const Tensor& x, int64_t channels) {
-  check_rank("input", x, 4);
-  STD_TORCH_CHECK(x.size(1) == channels, "input must have ", channels, " channels, got ",
-                  x.size(1));
-}
-
-// As many images as `x` has.
-inline Tensor new_images(const Tensor& x, int64_t channels, int64_t height, int64_t width,
-                         ScalarType type, bool planar) {
-  using torch::headeronly::MemoryFormat;
-  return torch::stable::empty({x.size(0), channels, height, width}, type, {}, x.device(), {},
-                              planar ? MemoryFormat::Contiguous : MemoryFormat::ChannelsLast);
-}
-
-inline Tensor relayout(Tensor x, bool planar) {
-  check_rank("x", x, 4);
-  const Dtype dtype = dtype_of("x", x);
-  Tensor out = new_images(x, x.size(1), x.size(2), x.size(3), x.scalar_type(), planar);
-  if (!(planar ? is_channels_last(x) : x.is_contiguous())) return torch::stable::copy_(out, x);
-  Device(x).prepare(out);
-  const TransposeArgs args{dtype,  x.size(1),          x.size(2) * x.size(3),
-                           planar, x.const_data_ptr(), out.mutable_data_ptr()};
-  each_band(x.numel(), args.channels, binary_kernels().transpose, args);
+  each_band(out.numel(), channels,
+            [&](int64_t begin, int64_t end) { binary_kernels().unpack(args, begin, end); });
   return out;
 }
 
@@ -120,7 +70,7 @@ inline Tensor pack_weight(Tensor weight, bool is_depthwise) {
   }
   const int64_t channels = weight.size(1), taps = fan_in / channels,
                 bytes = fan_in * bytes_of(dtype);
-  const auto pack_filters = [&](int, int64_t begin, int64_t end) {
+  each_band(weight.numel(), fan_in, [&](int64_t begin, int64_t end) {
     constexpr int64_t kBlock = 16;
     std::vector<char> moved(is_planar * bytes);
     std::vector<uint32_t> block(kBlock * words);
@@ -137,8 +87,7 @@ inline Tensor pack_weight(Tensor weight, bool is_depthwise) {
       kernels.transpose({Dtype::kFloat32, words, filters, true, block.data(), packed + begin}, 0,
                         count);
     }
-  };
-  each_band(weight.numel(), fan_in, pack_filters, 0);
+  });
   return out;
 }
 

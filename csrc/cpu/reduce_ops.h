@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cpu/device.h"
+#include "cpu/layout.h"
 
 namespace slimtorch::cpu {
 
@@ -33,14 +33,6 @@ inline Tensor channel_deviations(Tensor x) {
   return out;
 }
 
-// Whether the dimensions after the second are dense, in some order, around the channels.
-inline bool has_channels_innermost(const Tensor& weight) {
-  int64_t stride = weight.size(1);
-  for (int64_t d = weight.dim() - 1; d > 1; stride *= weight.size(d--))
-    if (weight.size(d) > 1 && weight.stride(d) != stride) return false;
-  return weight.stride(1) == 1 && (weight.size(0) == 1 || weight.stride(0) == stride);
-}
-
 inline Tensor attention_norms(std::vector<Tensor> weights, int64_t power) {
   check_range("the number of weights", weights.size(), 1, INT64_MAX);
   check_range("power", power, 0, 2);
@@ -50,10 +42,9 @@ inline Tensor attention_norms(std::vector<Tensor> weights, int64_t power) {
     STD_TORCH_CHECK(weight.is_cpu() && weight.dim() > 1 && weight.numel() > 0,
                     "a weight must be (filters, channels, ...) and on the CPU");
     const int64_t channels = weight.size(1), positions = weight.numel() / weight.size(0) / channels;
-    const bool is_channels_last = channels > 1 && has_channels_innermost(weight);
-    if (!is_channels_last && !weight.is_contiguous()) weight = torch::stable::contiguous(weight);
+    const bool is_planar = settle_layout(weight) || channels == 1;
     layers.push_back({dtype_of("a weight", weight), weight.const_data_ptr(), channels, positions,
-                      is_channels_last || positions == 1, int(power)});
+                      !is_planar || positions == 1, int(power)});
     filters += weight.size(0), values += weight.numel();
   }
   Tensor out = torch::stable::new_empty(weights[0], {filters}, ScalarType::Float);

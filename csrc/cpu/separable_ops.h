@@ -1,7 +1,7 @@
 // The separable convolution of the CPU. python/slimtorch/ops/separable.py says what it computes.
 #pragma once
 
-#include "cpu/binary_ops.h"
+#include "cpu/layout.h"
 #include "cpu/separable.h"
 
 namespace slimtorch::cpu {
