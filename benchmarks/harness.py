@@ -19,6 +19,7 @@ from slimtorch.activations.thresholds import DEFAULT_THRESHOLD
 
 Run = Callable[[], object]
 Row = dict[str, object]
+TURN_SECONDS = 0.02
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -78,14 +79,14 @@ def graphed(run: Run, device: torch.device) -> Run:
 
 
 def timed(runs: dict[str, Run], args: argparse.Namespace) -> dict[str, float]:
-    """Microseconds a call. Each turn lasts about 20 ms, or one call."""
+    """Microseconds a call. Each turn lasts about TURN_SECONDS, or one call."""
 
     def repeat(run: Run, calls: int) -> None:
         for _ in range(calls):
             run()
 
     calls = {
-        name: max(1, int(0.02 / min(seconds(run, args.device) for _ in range(3))))
+        name: max(1, int(TURN_SECONDS / min(seconds(run, args.device) for _ in range(3))))
         for name, run in runs.items()
     }
     turns = {name: functools.partial(repeat, run, calls[name]) for name, run in runs.items()}

@@ -77,8 +77,6 @@ def main() -> None:
     parser.add_argument("--cross", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
-    warnings.simplefilter("ignore", slimtorch.LowSavingWarning)
     rows, found = harness.Rows("suite", args), []
 
     def is_chosen(name: str) -> bool:
@@ -105,4 +103,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch.backends.cudnn.benchmark = True
+    warnings.simplefilter("ignore", slimtorch.LowSavingWarning)
     main()
