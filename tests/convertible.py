@@ -70,6 +70,12 @@ MODELS = {
 }
 
 
+def sample_original():
+    return nn.Sequential(
+        *chain(4, 4, 8, 8)[:4], *MODELS["large head"]()[7:8], nn.Linear(512, 8), nn.Linear(8, 2)
+    )
+
+
 def trained(name):
     return perturbed(MODELS[name]())
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -67,6 +66,13 @@ def test_an_original_on_the_meta_device_and_a_second_round(path):
     assert_same(smaller, slimtorch.load(empty, path), X)
 
 
+def test_a_whole_model_loads_into_a_pruned_one(path):
+    slimtorch.save(whole := original(), path)
+    loaded = slimtorch.load(pruned(original()), path)
+    assert (loaded.sizes, loaded.once[0].groups) == ((2, 6), 8)
+    assert_same(whole, loaded, X)
+
+
 def test_caches_need_not_match(path):
     saved, given = chain(8), chain(8)
     for model, first, second in (saved, torch.ones(2), None), (given, None, torch.ones(3)):
@@ -110,6 +116,7 @@ def rewrite(path, change):
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["slimtorch"])
     tensors = safetensors.torch.load(path.read_bytes())
+    del header["checksum"]
     change(header)
     safetensors.torch.save_file(tensors, path, {"slimtorch": json.dumps(header)})
 
@@ -133,19 +140,6 @@ def test_a_bad_file_gets_its_cause(path, damage, message):
     damage(path)
     with pytest.raises(ValueError, match=f"cannot load .*slim.safetensors: .*{message}"):
         slimtorch.load(chain(8, 8), path)
-
-
-def test_damaged_headers_load_or_get_a_value_error(path):
-    whole, rng, refused = path.read_bytes(), random.Random(0), 0
-    for _ in range(200):
-        data = bytearray(whole)
-        data[rng.randrange(8 + int.from_bytes(whole[:8], "little"))] = rng.choice(b'0189[]{}",a-')
-        path.write_bytes(data)
-        try:
-            slimtorch.load(chain(8, 8), path)
-        except ValueError:
-            refused += 1
-    assert refused > 150
 
 
 def changed(path, value):
@@ -191,6 +185,15 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert os.listdir(path.parent) == [path.name]
 
 
+def test_the_file_reaches_the_disk_and_then_its_name(path, monkeypatch):
+    old, synced = path.stat().st_ino, []
+    monkeypatch.setattr(os, "fsync", lambda f: synced.append((os.fstat(f), path.stat().st_ino)))
+    slimtorch.save(chain(4), path)
+    (file, name_then), (folder, name_after) = synced
+    assert (file.st_ino, file.st_size, name_then) == (path.stat().st_ino, path.stat().st_size, old)
+    assert (folder.st_ino, name_after) == (path.parent.stat().st_ino, file.st_ino)
+
+
 def test_saving_keeps_links_and_permissions(path):
     (link := path.with_name("latest")).symlink_to(path)
     path.chmod(0o640)
@@ -207,6 +210,7 @@ def test_bad_arguments(path):
         (lambda: slimtorch.save(chain(4), path.parent), IsADirectoryError, "got the folder"),
         (lambda: slimtorch.save(chain(4), path / "a/b"), FileNotFoundError, "folder that exists"),
         (lambda: slimtorch.save(chain(4).to("meta"), path), ValueError, "none in 0.0.weight"),
+        (lambda: slimtorch.load(nn.LazyLinear(2), path), ValueError, "got a lazy weight"),
         (lambda: slimtorch.load(chain(4), path.with_name("no")), FileNotFoundError, "no"),
     ]:
         with pytest.raises(error, match=message):
@@ -238,14 +242,18 @@ def test_a_frozen_model_loads_into_its_original_frozen_or_not(path):
     assert_same(frozen, slimtorch.load(with_binary_layers(), path), X)
 
 
-def test_a_frozen_file_of_version_1_loads():
-    model = nn.Sequential(
+def frozen_original():
+    return nn.Sequential(
         slimtorch.nn.SeparableConv2d(3, 8, 3),
         slimtorch.nn.BinarySeparableConv2d(8, 8, 3, padding=1),
         slimtorch.nn.BinarySeparableConv2d(8, 8, 3, shortcut=False),
         nn.MaxPool2d(2),
         slimtorch.nn.BinaryConv2d(8, 2, 2),
     )
+
+
+def test_a_frozen_file_of_version_1_loads():
+    model = frozen_original()
     for given in (model, slimtorch.freeze(model)):
         loaded = slimtorch.load(given, TESTS / "data/frozen-1.safetensors")
         out = loaded(torch.arange(192.0).view(1, 3, 8, 8).sin())

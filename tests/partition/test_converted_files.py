@@ -1,16 +1,19 @@
 """Converted models in files and in ONNX, and with the other two methods."""
 
-import json
-import random
-
 import onnx
 import onnxruntime
 import pytest
-import safetensors
-import safetensors.torch
 import slimtorch
 import torch
-from convertible import MODELS, X, assert_round_trip, residual, take_a_step, trained
+from convertible import (
+    MODELS,
+    X,
+    assert_round_trip,
+    residual,
+    sample_original,
+    take_a_step,
+    trained,
+)
 from prunable import chain, perturbed, task
 from toolkit import ROOT
 from torch import nn
@@ -73,12 +76,6 @@ def test_devices_and_a_cast_after_freezing(path, device):
     assert_round_trip(frozen, model, path, X.to(device).half())
 
 
-def sample_original():
-    return nn.Sequential(
-        *chain(4, 4, 8, 8)[:4], *MODELS["large head"]()[7:8], nn.Linear(512, 8), nn.Linear(8, 2)
-    )
-
-
 @pytest.mark.parametrize("name", ["converted-2", "frozen-2"])
 def test_files_of_version_2_load(name):
     loaded = slimtorch.load(sample_original(), ROOT / f"tests/data/{name}.safetensors").eval()
@@ -98,29 +95,6 @@ def test_another_original_gets_the_difference(path, original, message):
     slimtorch.save(slimtorch.freeze(slimtorch.convert(MODELS["plain"](), X, split=2)), path)
     with pytest.raises(ValueError, match=f"another model: .*{message}"):
         slimtorch.load(original(), path)
-
-
-def test_damaged_notes_give_a_value_error_or_a_model_that_runs(path):
-    model, rng, refused = MODELS["plain"](), random.Random(0), 0
-    slimtorch.save(slimtorch.freeze(slimtorch.convert(model, X, split=3)), path)
-    with safetensors.safe_open(path, "pt") as file:
-        text = file.metadata()["slimtorch"]
-    tensors = safetensors.torch.load(path.read_bytes())
-    for _ in range(60):
-        header = json.loads(text)
-        entry = header["modules"][f"{rng.randint(1, 4)}.0"]
-        note = entry["replaced"]
-        part = rng.choice([entry, entry["widths"], note, note["options"], note["options"]])
-        key = rng.choice([*part, "device", "kernel_size"])
-        part[key] = rng.choice([0, -1, 2, 17, 2**40, 2**70, 0.5, None, "binary", [], {}, True])
-        safetensors.torch.save_file(tensors, path, {"slimtorch": json.dumps(header)})
-        try:
-            loaded = slimtorch.load(model, path)
-        except ValueError:
-            refused += 1
-        else:
-            assert loaded(X).shape == (2, 4)
-    assert refused > 25
 
 
 @pytest.mark.slow

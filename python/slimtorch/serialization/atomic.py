@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -21,6 +22,19 @@ def writable_path(name: str, path: object) -> Path:
     return file
 
 
+def _sync_folder(folder: Path) -> None:
+    """So that a rename outlasts a loss of power, where the folder allows it."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
 def write(file: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".slimtorch-") as folder:
         with open(draft := Path(folder, "draft"), "wb") as stream:
@@ -30,3 +44,4 @@ def write(file: Path, content: bytes) -> None:
         if file.exists():
             shutil.copymode(file, draft)
         draft.replace(file)
+    _sync_folder(file.parent)

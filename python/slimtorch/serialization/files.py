@@ -1,8 +1,8 @@
 """`save` and `load`: one safetensors file, with the structure in its metadata."""
 
 import itertools
-import json
 import os
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +10,23 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from slimtorch.graph.copying import clone, in_order, stored_tensors
 from slimtorch.graph.scope import unwrapped
+from slimtorch.graph.tracing import first_line
 from slimtorch.serialization import atomic, description
+from slimtorch.serialization.description import RIGID, MismatchError
+from slimtorch.serialization.header import DamageError, FileError, as_text, compact, parse
 from slimtorch.serialization.outline import outline_of
 
-VERSION = 2
 _KEY = "slimtorch"
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
 
 
 def _metadata(model: nn.Module) -> dict[str, str]:
     tensors = stored_tensors(model)
-    header = {
-        "version": VERSION,
-        "modules": description.describe(model),
-        "orders": {name: t.dim_order() for name, t in tensors.items() if not t.is_contiguous()},
-    }
-    return {_KEY: _compact(header)}
+    orders = {name: t.dim_order() for name, t in tensors.items() if not t.is_contiguous()}
+    return {_KEY: as_text(description.describe(model), orders)}
 
 
 def file_bytes(model: nn.Module) -> int:
@@ -42,14 +37,14 @@ def file_bytes(model: nn.Module) -> int:
         offsets = end, (end := end + tensor.nbytes)
         kind = "BF16" if tensor.dtype == torch.bfloat16 else "F32"
         index[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": offsets}
-    return 8 + -(-len(_compact(index)) // 8) * 8 + end
+    return 8 + -(-len(compact(index)) // 8) * 8 + end
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's tensors and structure. The file appears whole or not at all."""
     model, file = unwrapped("model", model), atomic.writable_path("path", path)
     tensors = stored_tensors(model)
-    if empty := next((n for n, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta), None):
+    if empty := next((n for n, t in tensors.items() if is_lazy(t) or t.is_meta), None):
         raise ValueError(f"model must hold its weights, got none in {empty}")
     # Copies, as safetensors refuses views of one storage.
     plain = {name: in_order(t.detach().cpu(), range(t.ndim)) for name, t in tensors.items()}
@@ -64,18 +59,21 @@ def _why_unreadable(file: Path, error: Exception) -> str:
     if start.startswith((b"PK", b"\x80")) and start[8:9] != b"{":
         return "it is a torch.save archive or a pickle, not a file from slimtorch.save"
     if len(start) <= 8 or start[8:9] == b"{":
-        return f"it is truncated or damaged ({error})"
+        return f"it is truncated or damaged ({first_line(error):.300})"
     return "it is not a safetensors file"
 
 
-def _read(file: Path) -> tuple[str, dict[str, Tensor]]:
+def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with safetensors.safe_open(file, "pt") as opened:
-            if (text := (opened.metadata() or {}).get(_KEY)) is None:
-                raise ValueError(f"cannot load {file}: slimtorch.save did not write it")
-            return text, {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"cannot load {file}: {_why_unreadable(file, error)}") from None
+            text = (opened.metadata() or {}).get(_KEY)
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+    # All but the first come from torch, for a shape or a dtype that only it refuses.
+    except (safetensors.SafetensorError, RuntimeError, TypeError, ValueError) as error:
+        raise FileError(_why_unreadable(file, error)) from None
+    if text is None:
+        raise FileError("slimtorch.save did not write it")
+    return parse(text), tensors
 
 
 def _device(original: nn.Module, name: str) -> torch.device:
@@ -93,29 +91,35 @@ def _first_tensor(module: nn.Module) -> Tensor | None:
 
 
 def _build(original: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
-    model, unsaved = outline_of(header["modules"], original), stored_tensors(original)
-    description.check(header["modules"], model)
-    own = stored_tensors(model)
+    saved = header["modules"]
+    model = outline_of(saved, original)
+    description.compare(saved, model)
+    own, modules = stored_tensors(model), dict(model.named_modules())
     if odd := sorted(model.state_dict().keys() & (own.keys() ^ tensors.keys())):
-        raise description.MismatchError(f"{odd[0]} is shared between layers in only one of them")
+        raise MismatchError(f"only one of them has a {odd[0]} that no other layer shares")
 
     def value(name: str, old: Tensor) -> Tensor:
-        if (new := tensors.get(name)) is None:
-            return unsaved[name].detach().clone()
         path, _, key = name.rpartition(".")
-        order = header["orders"].get(name, range(new.ndim))
-        shape = header["modules"][path]["shapes"][key]
-        if list(new.shape) != shape or sorted(order) != list(range(new.ndim)):
-            raise KeyError(f"the shape of {name}")
-        if new.is_floating_point() != old.is_floating_point():
-            raise description.MismatchError(
-                f"{name} is {new.dtype} in the file and {old.dtype} in the model"
-            )
+        if (new := tensors.get(name)) is None:  # a cache
+            return original.get_buffer(name).detach().clone()
+        if list(new.shape) != saved[path]["shapes"].get(key):
+            raise DamageError(f"{name} has another shape, {reprlib.repr(list(new.shape))}")
+        if sorted(order := header["orders"].get(name, range(new.ndim))) != list(range(new.ndim)):
+            raise DamageError(f"{name} has the order {reprlib.repr(order)}")
+        if not _can_stand_for(new.dtype, old.dtype, isinstance(modules[path], RIGID)):
+            raise MismatchError(f"{name} is {new.dtype} in the file and {old.dtype} in the model")
         return in_order(new.to(_device(original, name)), order)
 
     loaded = clone(model, value)
-    description.restore(header["modules"], loaded)
+    longest = max((max(t.shape, default=1) for t in tensors.values() if t.numel()), default=0)
+    description.restore(saved, loaded, longest)
     return loaded
+
+
+def _can_stand_for(new: torch.dtype, old: torch.dtype, is_rigid: bool) -> bool:
+    if is_rigid and not old.is_floating_point:
+        return new == old
+    return (new.is_floating_point, new.is_complex) == (old.is_floating_point, old.is_complex)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
@@ -125,23 +129,11 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     original's mode and devices: the CPU for meta.
     """
     model, file = unwrapped("model", model), atomic.file_path("path", path)
-    text, tensors = _read(file)
+    if lazy := next((n for n, t in stored_tensors(model).items() if is_lazy(t)), None):
+        raise ValueError(f"model must know its shapes, so run it once first; got a lazy {lazy}")
     try:
-        header = json.loads(text)
-        if (version := header["version"]) <= VERSION:
-            return _build(model, header, tensors)
-    except description.MismatchError as error:
+        return _build(model, *_read(file))
+    except MismatchError as error:
         raise ValueError(f"{file} was saved from another model: {error}") from None
-    except (
-        LookupError,
-        TypeError,
-        AttributeError,
-        ValueError,
-        RuntimeError,
-        OverflowError,
-    ) as error:
-        raise ValueError(f"cannot load {file}: its metadata is damaged ({error!r})") from error
-    raise ValueError(
-        f"cannot load {file}: it has format version {version}, and this slimtorch reads up to "
-        f"{VERSION}. Upgrade slimtorch"
-    )
+    except FileError as error:
+        raise ValueError(f"cannot load {file}: {error}") from error.__cause__

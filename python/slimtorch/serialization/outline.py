@@ -1,5 +1,7 @@
 """From an original model to one with the saved model's kinds of layers, and no new weights."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,11 +9,22 @@ from torch import nn
 
 from slimtorch.graph.copying import REPLACED, clone
 from slimtorch.graph.resizing import note_original
+from slimtorch.graph.tracing import first_line
 from slimtorch.nn.freezing import FROZEN, frozen_copy
 from slimtorch.nn.replacements import replacement
-from slimtorch.serialization.description import Description, MismatchError, check_module
+from slimtorch.serialization.description import Description, MismatchError, compare_layer
+from slimtorch.serialization.header import FileError
 
 _FROZEN_NAMES = {kind.__name__ for kind in FROZEN}
+
+
+@contextlib.contextmanager
+def _making(what: str) -> Iterator[None]:
+    """The layers' own checks find what is wrong with a combination of options and shapes."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        raise FileError(f"{what} cannot be made as it says ({first_line(e):.300})") from e
 
 
 def _converted(saved: Description, model: nn.Module) -> nn.Module:
@@ -20,13 +33,14 @@ def _converted(saved: Description, model: nn.Module) -> nn.Module:
         if (note := entry.get("replaced")) is None:
             continue
         if path not in given:
-            raise MismatchError(f"only the file has {path}")
+            raise MismatchError(f"only the file has {path:.200}")
         if REPLACED not in vars(old := given[path]):
-            check_module(path, note["was"], old)
+            compare_layer(path, note["was"], old)
             options: dict[str, Any] = note["options"]
             if entry["class"] in _FROZEN_NAMES:  # it may have been pruned since
-                options = options | entry["widths"]
-            new[id(old)] = replacement(old, note["form"], options)
+                options = options | {k: v for k, v in entry["widths"].items() if k in options}
+            with _making(path):
+                new[id(old)] = replacement(old, note["form"], options)
     return clone(model, replaced=new) if new else model
 
 
@@ -49,5 +63,6 @@ def outline_of(saved: Description, model: nn.Module) -> nn.Module:
     is_frozen = any(entry["class"] in _FROZEN_NAMES for entry in saved.values())
     converted = _converted(saved, model)
     if is_frozen and not any(isinstance(module, FROZEN) for module in model.modules()):
-        return _frozen(saved, converted)
+        with _making("the frozen model"):
+            return _frozen(saved, converted)
     return converted
