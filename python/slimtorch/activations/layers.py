@@ -17,11 +17,6 @@ class Layer(NamedTuple):
     excluded: bool
 
 
-class _Running(NamedTuple):
-    layer: Layer
-    undo: Callable[[], None] | None
-
-
 _OUTSIDE = Layer("(outside any module)", False)
 
 
@@ -34,14 +29,14 @@ class Layers:
         self.data_parallel = False  # whether a module ran in threads of its own
         self._exclude, self._surround = exclude, surround
         self._known: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
-        self._running: list[_Running] = []
+        self._running: list[tuple[Layer, Callable[[], None] | None]] = [(_OUTSIDE, None)]
         for item in exclude:  # a container such as ModuleList is never called itself
             if isinstance(item, nn.Module):
                 self._exclude += tuple(item.modules())
 
     @property
     def current(self) -> Layer:
-        return self._running[-1].layer if self._running else _OUTSIDE
+        return self._running[-1][0]
 
     def _learn(self, module: nn.Module, path: str, excluded: bool) -> None:
         for item in self._exclude:
@@ -49,23 +44,24 @@ class Layers:
                 excluded = True
                 if isinstance(item, str):
                     self.unmatched.discard(item)
-        known = self._known.get(module, Layer(path or type(module).__name__, False))
-        self._known[module] = Layer(known.name, known.excluded or excluded)
-        for name, child in module.named_children():
+        known = self._known.setdefault(module, Layer(path or type(module).__name__, excluded))
+        if excluded and not known.excluded:
+            self._known[module] = Layer(known.name, True)
+        for name, child in module.named_children() if module._modules else ():
             self._learn(child, f"{path}.{name}" if path else name, excluded)
 
     @compiled.inlined_or_eager
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if module not in self._known:
+        if (layer := self._known.get(module)) is None:
             self._learn(module, "", False)
+            layer = self._known[module]
         if isinstance(module, nn.DataParallel):
             self.data_parallel |= len(module.device_ids) > 1
-        layer = self._known[module]
         if self.current.excluded:
             layer = Layer(layer.name, True)
-        self._running.append(_Running(layer, self._surround(module, args)))
+        self._running.append((layer, self._surround(module, args)))
 
     @compiled.inlined_or_eager
     def leave(self) -> None:
-        if undo := self._running.pop().undo:
+        if undo := self._running.pop()[1]:
             undo()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Triple = tuple[int, int, int]
 
@@ -14,8 +14,7 @@ class Exact:
     reason: str
 
 
-@dataclass(frozen=True)
-class Tolerance:
+class Tolerance(NamedTuple):
     """Under a threshold, an error of up to the threshold times min(share * spread, limit, bend).
 
     Under a budget, a rate of `floor` or more, in quarters of a bit a value.
@@ -27,7 +26,8 @@ class Tolerance:
     bend: float = math.inf  # for a function's curvature, so it also binds what a value derives from
 
     def covers(self, other: "Tolerance") -> bool:
-        return self & other == self
+        is_as_fine = self.share <= other.share and self.floor >= other.floor
+        return is_as_fine and self.limit <= other.limit and self.bend <= other.bend
 
     def __and__(self, other: "Tolerance") -> "Tolerance":
         return Tolerance(
@@ -82,12 +82,12 @@ class Between:
     high: float = math.nan
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Rectified:
     """Only which values are not zero; none is negative. The next op often wants the values too."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class TwoValued:
     """Its values, each of which is zero or one positive number."""
 
@@ -103,15 +103,16 @@ class WindowIndices:
     dims: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Shape:
     """No values."""
 
 
 Lossless = Between | Rectified | TwoValued | WindowIndices
+LOSSY = Approximate, Provisional
 Need = Exact | Approximate | Provisional | Lossless | Shape
 
-RECTIFIED, TWO_VALUED, SHAPE = Rectified(), TwoValued(), Shape()
+RECTIFIED, TWO_VALUED, SHAPE = Rectified(), TwoValued(), Shape()  # the only ones of each
 WEIGHT = Exact("a weight")
 STATISTICS = Exact("statistics")
 SMALL = Exact("small")

@@ -4,9 +4,10 @@ A rule goes by the autograd node and the tensor's place in it, which holds throu
 reshapes and composite functions. docs/training.md lists the rules.
 """
 
+import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ Node = Any
 Rule = Callable[[Node], dict[str, Need]]
 
 _MIN_TERMS = 16
+_LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def saved(node: Node, place: str) -> Tensor:
@@ -52,8 +54,13 @@ def saved(node: Node, place: str) -> Tensor:
     return slot.tensor
 
 
+@functools.cache
+def _attribute(place: str) -> str:
+    return sys.intern(f"_raw_saved_{place}")
+
+
 def _packed(node: Node, place: str) -> object:
-    return getattr(node, sys.intern(f"_raw_saved_{place}")).data
+    return getattr(node, _attribute(place)).data
 
 
 def _always(**needs: Need) -> Rule:
@@ -67,10 +74,15 @@ def _trains(node: Node, argument: int) -> bool:
     return node.next_functions[argument][0] is not None
 
 
+_BESIDE_MAPS = {
+    "weight": WEIGHT,
+    **dict.fromkeys(("running_mean", "running_var", "result1", "result2"), STATISTICS),
+}
+
+
 def _batch_norm(node: Node) -> dict[str, Need]:
-    statistics = dict.fromkeys(("running_mean", "running_var", "result1", "result2"), STATISTICS)
-    reads = _trains(node, 1) or getattr(node, "_saved_training", True)
-    return {"input": MAP if reads else SHAPE, "weight": WEIGHT, **statistics}
+    reads = getattr(node, "_saved_training", True) or _trains(node, 1)
+    return {"input": MAP if reads else SHAPE, **_BESIDE_MAPS}
 
 
 def layer_tolerance(weight: Tensor) -> Tolerance:
@@ -237,6 +249,8 @@ def layer_operands(
 ) -> tuple[Any, Any] | None:
     """The input and the weight, if the call is a convolution or a projection."""
     if func in _LAYERS:
+        if len(args) > 1:
+            return args[0], args[1]
         given = kwargs | dict(zip(("input", "weight"), args, strict=False))
         return given.get("input"), given.get("weight")
     place = _MATRIX_PRODUCTS.get(func)
@@ -248,20 +262,24 @@ def layer_operands(
 
 def needs_in_call(
     func: object, is_layer: bool, outputs: Sequence[Tensor], first_node: int
-) -> Iterator[tuple[object, Need, Node]]:
-    """What the pack hook returned for each tensor that a rule covers, its need, and its reader.
+) -> dict[int, tuple[Need, Node]]:
+    """The need and the reader of each tensor that a rule covers, by the id of its slot.
 
     The call's nodes are those behind its outputs with sequence numbers from `first_node` on.
     """
     rules = _LAYER_RULES if is_layer else _SCALING_RULES if func in _SCALINGS else _RULES
     nodes: list[Node] = [output.grad_fn for output in outputs]
-    seen = set()
+    seen, found = set(), {}
     while nodes:
         node = nodes.pop()
         if node is None or node in seen or node._sequence_nr() < first_node:
             continue
         seen.add(node)
-        nodes += [before for before, _ in node.next_functions]
+        for before, _ in node.next_functions:
+            if before is not None and type(before) is not _LEAF:
+                nodes.append(before)
         if rule := rules.get(type(node).__name__):
             for place, need in rule(node).items():
-                yield _packed(node, place), need, node
+                if isinstance(slot := _packed(node, place), Slot):
+                    found[id(slot)] = need, node
+    return found

@@ -96,7 +96,10 @@ def _as_norm(
 
 
 def _flat(x: Tensor) -> Tensor:
-    return x.detach().reshape(-1).float()
+    """An op costs microseconds even where it changes nothing."""
+    x = x.detach() if x.requires_grad else x
+    x = x if x.ndim == 1 else x.reshape(-1)
+    return x if x.dtype is torch.float32 else x.float()
 
 
 def _affine(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
@@ -104,9 +107,10 @@ def _affine(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if weight is None and bias is None:
         return None
     weight = torch.ones_like(bias) if weight is None else weight  # type: ignore[arg-type]
-    with torch.no_grad():
-        pair = torch.stack([weight, torch.zeros_like(weight) if bias is None else bias])
-    return pair.flatten(1).float()
+    bias = torch.zeros_like(weight) if bias is None else bias
+    pair = torch.stack((weight.detach(), bias.detach()))
+    pair = pair if pair.ndim == 2 else pair.flatten(1)
+    return pair if pair.dtype is torch.float32 else pair.float()
 
 
 def _statistics(event: Event) -> tuple[Tensor, Tensor] | None:

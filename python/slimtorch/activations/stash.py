@@ -8,12 +8,12 @@ from torch import Tensor
 from slimtorch.activations.forms import Fixed, Gate, Indices, Mask, probing
 from slimtorch.activations.ledger import Entry
 from slimtorch.activations.needs import (
+    LOSSY,
     RECTIFIED,
     SHAPE,
     Approximate,
     Lossless,
     Need,
-    Provisional,
     Tolerance,
     WindowIndices,
 )
@@ -98,7 +98,10 @@ class Stash:
     def post(self) -> None:
         if self.holds:
             return
-        nbytes = sum(buffer.nbytes for form in self.forms.values() for buffer in form.buffers())
+        nbytes = 0
+        for form in self.forms.values():
+            for buffer in form.buffers():
+                nbytes += buffer.nbytes
         if isinstance(self.codes, PackedTensor):
             self.entry.post("packed", nbytes, self.codes.pending_size())
         elif self.codes is not None:
@@ -115,7 +118,7 @@ class Stash:
         if slot.need is RECTIFIED and self.tensor is None:
             out = layout.empty(self.device)
             return out.copy_(self.gate(slot, torch.ones_like(out)))
-        mask = None if isinstance(slot.need, Approximate | Provisional) else slot.need
+        mask = None if isinstance(slot.need, LOSSY) else slot.need
         values = self._read(layout, mask)
         if mask is None and not probing.is_on:
             self._lent = None
@@ -176,7 +179,8 @@ class Stash:
                 return source._decode(layout.empty(self.device), step.derivation)
             if source.codes is not None and source.tensor is None:
                 out = layout._replace(dtype=source.dtype).empty(self.device)
-                return source._decode(out, step.derivation).to(layout.dtype)
+                source._decode(out, step.derivation)
+                return out if source.dtype is layout.dtype else out.to(layout.dtype)
             out = source._read(operands[0].layout).clone()
             _derive_in_place(out, step.grouping or runs(out, None), step.derivation)
             return out.as_strided(layout.shape, layout.strides).to(layout.dtype)

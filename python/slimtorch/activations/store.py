@@ -11,6 +11,7 @@ from slimtorch.activations.forms import Gate, Indices
 from slimtorch.activations.ledger import Ledger
 from slimtorch.activations.needs import (
     EXCLUDED,
+    LOSSY,
     RECTIFIED,
     SMALL,
     TWO_VALUED,
@@ -23,7 +24,7 @@ from slimtorch.activations.needs import (
     Tolerance,
     WindowIndices,
 )
-from slimtorch.activations.slot import Slot
+from slimtorch.activations.slot import Recast, Slot
 from slimtorch.activations.stash import Stash
 from slimtorch.activations.values import (
     MIN_VALUES,
@@ -74,7 +75,7 @@ def _grouping(x: Tensor, need: Approximate) -> Grouping:
 def _feasible(slot: Slot, need: Need, has_fixed_sizes: bool) -> Need:
     """The need as it will be met."""
     x = slot.tensor
-    if x.dtype == torch.bool and need is not EXCLUDED:
+    if x.dtype is torch.bool and need is not EXCLUDED:
         need = TWO_VALUED
     if isinstance(need, Exact):
         return need
@@ -102,6 +103,10 @@ def _feasible(slot: Slot, need: Need, has_fixed_sizes: bool) -> Need:
     return need
 
 
+def _can_recast(recast: Recast, x: Tensor, need: Need) -> bool:
+    return need is not EXCLUDED and not (x._version or x.storage_offset()) and recast.is_current()
+
+
 class Store:
     def __init__(self, coder: Coder, ledger: Ledger) -> None:
         self.coder, self.ledger, self.memories = coder, ledger, Memories()
@@ -112,11 +117,10 @@ class Store:
         slot: Slot,
         need: Need,
         layer: str,
-        reader: str = "",
-        *,
-        original: Operand | None = None,
-        gate: Gate | None = None,
-        stands_in: bool = False,
+        reader: str,
+        original: Operand | None,
+        gate: Gate | None,
+        stands_in: bool,
     ) -> Stash | None:
         """Returns the stash that the slot now reads, if any.
 
@@ -130,11 +134,11 @@ class Store:
         nbytes = x.untyped_storage().nbytes()
         before = x.nbytes if stands_in else 0 if known.counted else nbytes
         known.counted |= not stands_in
-        if self._can_recast(known, slot, need):
+        if known.recast is not None and _can_recast(known.recast, x, need):
             self.ledger.add(layer, "derived", "", before, 0)
-            slot.release(known.recast, need)  # type: ignore[arg-type]
+            slot.release(known.recast, need)
             return None
-        if known.from_weights and isinstance(need, Approximate | Provisional):
+        if known.from_weights and isinstance(need, LOSSY):
             need = WEIGHT
         need = _feasible(slot, need, self.coder.has_fixed_sizes)
         if isinstance(need, Exact):
@@ -151,13 +155,6 @@ class Store:
         streams.protect(x, streams.current(x.device))
         slot.release(stash, need)
         return stash
-
-    @staticmethod
-    def _can_recast(known: Memory, slot: Slot, need: Need) -> bool:
-        if known.recast is None or need is EXCLUDED:
-            return False
-        x = slot.tensor
-        return not (x._version or x.storage_offset()) and known.recast.is_current()
 
     def _stash(self, known: Memory, x: Tensor, original: Operand | None, layer: str) -> Stash:
         if original is None or original.layout == Layout.of(x):

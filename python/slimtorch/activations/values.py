@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._C import _has_storage
 from torch.nn import Parameter
 
 from slimtorch.activations.needs import Lossless
@@ -23,7 +24,7 @@ _PLAIN = (Tensor, Parameter)
 
 def has_plain_memory(x: object) -> TypeGuard[Tensor]:
     """False for subclasses, and for sparse, nested, meta, functorch and inference tensors."""
-    if type(x) not in _PLAIN or not torch._C._has_storage(x):  # type: ignore[arg-type]
+    if type(x) not in _PLAIN or not _has_storage(x):  # type: ignore[arg-type]
         return False
     return not (x.is_nested or x.is_meta or x.is_inference())  # type: ignore[attr-defined]
 
@@ -103,7 +104,7 @@ class Memory:
 
     __slots__ = ("counted", "from_weights", "pinned", "recast", "values", "version")
 
-    def __init__(self, from_weights: bool = False) -> None:
+    def __init__(self, from_weights: bool) -> None:
         self.from_weights = from_weights
         self.counted = False
         self.pinned = False  # all of it is held for an exact reader
@@ -112,30 +113,23 @@ class Memory:
         self.version = 0
 
     def value(self, x: Tensor) -> Value:
-        if x._version != self.version:
-            self.values, self.version = {}, x._version
+        if (version := x._version) != self.version:
+            self.values, self.version = {}, version
         region = x.storage_offset(), x.numel() if is_dense(x) else (x.shape, x.stride()), x.dtype
-        if region not in self.values:
-            self.values[region] = Value()
-        return self.values[region]
+        return self.values.get(region) or self.values.setdefault(region, Value())
 
 
 class Memories:
     def __init__(self) -> None:
         # Keyed by the storage object, which unlike its address is never used again.
-        self._made: weakref.WeakKeyDictionary[UntypedStorage, Memory | None]
-        self._made = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
 
     def note_made(self, storage: UntypedStorage, from_weights: bool = False) -> None:
-        self._made.setdefault(storage, Memory(from_weights=True) if from_weights else None)
+        self._made.setdefault(storage, Memory(from_weights))
 
     def of(self, x: Tensor) -> Memory | None:
         """None for a storage from before the context, which is the caller's."""
-        storage = x.untyped_storage()
-        known = self._made.get(storage)
-        if known is None and storage in self._made:
-            known = self._made[storage] = Memory()
-        return known
+        return self._made.get(x.untyped_storage())
 
     def operand(self, x: Any) -> Operand | None:
         known = self.of(x) if has_plain_memory(x) and x.numel() >= MIN_VALUES else None
@@ -149,7 +143,7 @@ class Memories:
             return False
         if is_parameter(x):
             return True
-        known = self._made.get(x.untyped_storage())
+        known = self.of(x)
         return known is not None and known.from_weights
 
     def note_cast(self, weight: Tensor, copy: Tensor) -> None:
@@ -166,7 +160,7 @@ class Memories:
 
     def forget(self, x: Tensor) -> None:
         """For memory that may now be written with no change of version."""
-        if known := self._made.get(x.untyped_storage()):
+        if known := self.of(x):
             known.values, known.recast = {}, None
 
 

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from slimtorch.activations import attention, compiled, policy, recipes, relu
 from slimtorch.activations.flow import Flow
+from slimtorch.activations.forms import Gate
 from slimtorch.activations.layers import Layers
 from slimtorch.activations.needs import (
     EXCLUDED,
     GATED,
+    LOSSY,
     WEIGHT,
     Approximate,
     Between,
@@ -52,7 +53,7 @@ def _tensors(values: Iterable[object]) -> list[Tensor]:
     for value in values:
         if has_plain_memory(value):
             found.append(value)
-        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int):
+        elif isinstance(value, (tuple, list)) and value and not isinstance(value[0], int):
             found += _tensors(value)
     return found
 
@@ -103,7 +104,7 @@ class Watcher(TorchFunctionMode):
                 return need
         return None
 
-    @_disable_dynamo
+    @compiled.inlined_or_eager
     def pack(self, tensor: Tensor) -> Slot:
         """The saved-tensor hook. What a backward pass saves is left alone."""
         if self._slots is not None:
@@ -200,12 +201,14 @@ class Watcher(TorchFunctionMode):
             result, sole = self._call(func, args, kwargs)
         finally:
             self._slots, self._bases = None, []
+        if not (slots or is_cheap or layer) and args and result is args[0]:
+            return result
         outputs = _tensors((result,))
         if not slots and (not outputs or getattr(func, "__name__", "") == "__get__"):
             return result
 
         inputs = _tensors((*args, *kwargs.values()))
-        self._note_made(inputs, [*outputs, *(slot.tensor for slot in slots)], layer is not None)
+        self._note_made(inputs, outputs + [slot.tensor for slot in slots], layer is not None)
         if func in recipes.CASTS and inputs and has_plain_memory(result):
             self._memories.note_cast(inputs[0], result)
         event = recipes.Event(func, args, kwargs, first, result, slots, self._memories)
@@ -214,8 +217,8 @@ class Watcher(TorchFunctionMode):
         if sole and len(slots) == 1:
             self._save_sole(slots[0], sole, event)
         elif slots:
-            verdicts = policy.needs_in_call(func, layer is not None, outputs, first_node)
-            self._save_call(event, list(verdicts), layer, bases)
+            readers = policy.needs_in_call(func, layer is not None, outputs, first_node)
+            self._save_call(event, readers, layer, bases)
         if layer is not None:
             self._after_layer(_tensors(layer[:1]))
         elif slots and (self.store.is_crowded() or not is_cheap):
@@ -251,14 +254,15 @@ class Watcher(TorchFunctionMode):
     def _save_call(
         self,
         event: recipes.Event,
-        verdicts: list[tuple[object, Need, policy.Node]],
+        readers: dict[int, tuple[Need, policy.Node]],
         layer: tuple[Any, Any] | None,
         bases: list[Tensor],
     ) -> None:
-        readers = {id(slot): (need, node) for slot, need, node in verdicts}
         name = str(getattr(event.func, "__name__", event.func)).replace("__", "")
         probed = set()
         for slot, base in zip(event.slots, bases, strict=True):
+            if self._memories.of(slot.tensor) is None:  # the caller's
+                continue
             need, node = readers.get(id(slot)) or (Exact(f"read by {name}"), None)
             is_gated = isinstance(need, Approximate) and need.tolerance is GATED
             if is_gated and self.store.coder.has_fixed_sizes:  # which cannot keep its limit
@@ -268,8 +272,8 @@ class Watcher(TorchFunctionMode):
             if layer is not None and need is WEIGHT and has_plain_memory(layer[1]):
                 self._memories.note_cast(layer[1], base)
             original = self._original(slot, event, layer) if isinstance(need, Approximate) else None
-            stash = self._save(slot, need, name, original=original, gate=event.gate)
-            if stash is None or not isinstance(slot.need, Approximate | Provisional):
+            stash = self._save(slot, need, name, original, event.gate)
+            if stash is None or not isinstance(slot.need, LOSSY):
                 continue
             if isinstance(slot.need, Provisional) and not stash.exact:
                 self._flow.wait(node, stash, slot.need)
@@ -297,10 +301,18 @@ class Watcher(TorchFunctionMode):
             return None
         return event.first if layer is None else self._memories.operand(x)
 
-    def _save(self, slot: Slot, need: Need, reader: str = "", **options: Any) -> Stash | None:
+    def _save(
+        self,
+        slot: Slot,
+        need: Need,
+        reader: str = "",
+        original: Operand | None = None,
+        gate: Gate | None = None,
+        stands_in: bool = False,
+    ) -> Stash | None:
         layer = self.layers.current
         need = EXCLUDED if self.paused or layer.excluded else need
-        return self.store.save(slot, need, layer.name, reader, **options)
+        return self.store.save(slot, need, layer.name, reader, original, gate, stands_in)
 
 
 def _step_aside(module: nn.Module, args: tuple[Any, ...]) -> Callable[[], None] | None:
