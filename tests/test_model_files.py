@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -185,6 +186,25 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert os.listdir(path.parent) == [path.name]
 
 
+def test_a_write_that_is_cut_short_raises_the_error_of_the_system(path):
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            slimtorch.save(chain(32), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
+
+
+def test_tensors_in_one_storage(path):
+    model, whole = nn.BatchNorm1d(4), torch.randn(6)
+    model.weight.data, model.bias.data = whole[:4], whole[2:]
+    model.running_var = model.running_mean.fill_(2).view(4)
+    slimtorch.save(model, path)
+    assert_same(model, slimtorch.load(nn.BatchNorm1d(4), path), X[0, 0, :, :4])
+
+
 def test_the_file_reaches_the_disk_and_then_its_name(path, monkeypatch):
     old, synced = path.stat().st_ino, []
     monkeypatch.setattr(os, "fsync", lambda f: synced.append((os.fstat(f), path.stat().st_ino)))
@@ -195,6 +215,8 @@ def test_the_file_reaches_the_disk_and_then_its_name(path, monkeypatch):
 
 
 def test_saving_keeps_links_and_permissions(path):
+    (usual := path.with_name("usual")).touch()
+    assert path.stat().st_mode == usual.stat().st_mode
     (link := path.with_name("latest")).symlink_to(path)
     path.chmod(0o640)
     slimtorch.save(chain(4), link)

@@ -58,7 +58,8 @@ class Journal:
         if self._file is not None:
             scores = [[*key, value] for key, value in self.scores.items()]
             content = {"version": VERSION, "search": self._search, "scores": scores}
-            atomic.write(self._file, json.dumps(content).encode())
+            with atomic.replacing(self._file) as draft:
+                draft.write_text(json.dumps(content))
 
     def add(self, split: int, fold: int, score: float) -> None:
         self.scores[split, fold] = score

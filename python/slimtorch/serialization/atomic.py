@@ -1,9 +1,10 @@
 """Files that appear whole or not at all."""
 
+import contextlib
 import errno
 import os
-import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -22,26 +23,26 @@ def writable_path(name: str, path: object) -> Path:
     return file
 
 
-def _sync_folder(folder: Path) -> None:
-    """So that a rename outlasts a loss of power, where the folder allows it."""
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A draft to write. It then takes the file's place, in a way that outlasts a loss of power."""
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".slimtorch-") as folder:
+        (draft := Path(folder, "draft")).touch()
+        mode = (file if file.exists() else draft).stat().st_mode
+        yield draft
+        _sync(draft)
+        draft.chmod(mode)
+        draft.replace(file)
+    try:
+        _sync(file.parent)
+    except OSError as error:  # not every folder can be read, or synced
         if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
             raise
-
-
-def write(file: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".slimtorch-") as folder:
-        with open(draft := Path(folder, "draft"), "wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)
-    _sync_folder(file.parent)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -46,9 +47,20 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     tensors = stored_tensors(model)
     if empty := next((n for n, t in tensors.items() if is_lazy(t) or t.is_meta), None):
         raise ValueError(f"model must hold its weights, got none in {empty}")
-    # Copies, as safetensors refuses views of one storage.
-    plain = {name: in_order(t.detach().cpu(), range(t.ndim)) for name, t in tensors.items()}
-    atomic.write(file, safetensors.torch.save(plain, _metadata(model)))
+    plain, owners = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage()  # safetensors refuses views of one storage
+        is_alone = storage not in owners and storage.nbytes() == tensor.nbytes
+        plain[name] = tensor if is_alone else tensor.clone()
+        owners.add(storage)
+    with atomic.replacing(file) as draft:
+        try:
+            safetensors.torch.save_file(plain, draft, _metadata(model))
+        except safetensors.SafetensorError as error:
+            if not (code := re.search(r"os error (\d+)", str(error))):
+                raise
+            raise OSError(int(code[1]), os.strerror(int(code[1])), str(file)) from error
 
 
 def _why_unreadable(file: Path, error: Exception) -> str:
@@ -78,16 +90,15 @@ def _read(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def _device(original: nn.Module, name: str) -> torch.device:
     """That of the tensor in the original, or of the nearest one to where it would be."""
-    module, found = original, _first_tensor(original)
+    way: list[Any] = [original]
     for part in name.split("."):
-        if isinstance(module := getattr(module, part, None), Tensor | nn.Module):  # type: ignore[assignment]
-            nearer = module if isinstance(module, Tensor) else _first_tensor(module)
-            found = found if nearer is None else nearer
-    return torch.device("cpu") if found is None or found.is_meta else found.device
-
-
-def _first_tensor(module: nn.Module) -> Tensor | None:
-    return next(itertools.chain(module.parameters(), module.buffers()), None)
+        way.append(getattr(way[-1], part, None))
+    for place in reversed(way):
+        if isinstance(place, nn.Module):
+            place = next(itertools.chain(place.parameters(), place.buffers()), None)
+        if isinstance(place, Tensor):
+            return torch.device("cpu") if place.is_meta else place.device
+    return torch.device("cpu")
 
 
 def _build(original: nn.Module, header: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
