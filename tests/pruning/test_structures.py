@@ -1,6 +1,7 @@
 """Ways of wiring channels: each is pruned exactly, or left whole with the reason."""
 
 import random
+from unittest import mock
 
 import pytest
 import slimtorch
@@ -282,6 +283,41 @@ def test_a_head_that_only_training_runs():
     pruner, slim = prune_exactly(net(forward, a=block(3, 16), b=conv(16, 2), aux=aux))
     assert kept(pruner) == {"a.0": 12, "b": 2, "aux.1.0": 6, "aux.2": 2}
     assert [out.size(1) for out in slim.train()(torch.randn(2, 3, 8, 8).double())] == [2, 2]
+
+
+class Switched(nn.Sequential):
+    """It keeps its mode under another name."""
+
+    def train(self, mode=True):
+        self.is_on = mode
+        return super().train(mode)
+
+
+def _in_eval(m, x):
+    m.part.eval()
+    return m.part(x)
+
+
+@pytest.mark.parametrize(
+    ("part", "asks", "exports"),
+    [
+        (lambda: nn.Sequential(block(8, 8), nn.Dropout(), nn.Dropout2d()), None, 1),
+        (lambda: nn.Sequential(), lambda m: m.training, 2),
+        (lambda: nn.Sequential(nn.ReLU()), lambda m: m.part[0].training is True, 2),
+        (Switched, lambda m: m.part.is_on, 2),
+        (lambda: net(_in_eval, part=nn.ReLU()), lambda m: m.training, 3),
+    ],
+)
+def test_training_is_traced_only_if_the_mode_matters(part, asks, exports, monkeypatch):
+    def forward(m, x):
+        x = m.part(m.a(x))
+        return m.aux(x) if asks and asks(m) else m.b(x)
+
+    model = net(forward, a=conv(3, 8), part=part(), b=conv(8, 2), aux=asks and conv(8, 2))
+    monkeypatch.setattr(torch.export, "export", export := mock.Mock(wraps=torch.export.export))
+    pruner = slimtorch.FilterPruner(model, torch.randn(2, 3, 8, 8), rate=0.5)
+    pruner.step()
+    assert (export.call_count, kept(pruner)["a"], "aux" in kept(pruner)) == (exports, 4, bool(asks))
 
 
 def test_training_that_cannot_be_traced_is_still_tried():

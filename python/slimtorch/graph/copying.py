@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import torch
@@ -41,6 +42,9 @@ def clone(
         # deepcopy refuses results of autograd, such as the weight that weight_norm leaves.
         if isinstance(attribute, Tensor) and not attribute.is_leaf:
             memo[id(attribute)] = attribute.detach().clone()
+        # It also takes most of its time over each module's empty tables of hooks.
+        elif type(attribute) in (OrderedDict, dict, set) and not attribute:
+            memo[id(attribute)] = type(attribute)()
     needed = {id(t) for m in kept for t in (*m._parameters.values(), *m._buffers.values())}
     for name, tensor in stored_tensors(model).items():
         if values is None or id(tensor) not in needed:

@@ -36,6 +36,8 @@ def cut(structure: Structure, copies: Copies, name: str | None, tensor: Tensor) 
             chunks = zip(result.chunk(len(rows)), rows, strict=False)
             pieces = [chunk.index_select(dim, row) for chunk, row in chunks]
             result = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    if result is tensor or tensor.ndim < 2:
+        return result
     order = tensor.dim_order()
     return result if result.dim_order() == order else in_order(result, order)
 

@@ -1,9 +1,10 @@
 """The result of the analysis: which channels of which tensors go together, and what they cost."""
 
-import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from torch import nn
 
 from slimtorch.graph.rules import rule_of
 from slimtorch.graph.ties import Ids, Units
-from slimtorch.graph.tracing import Example, TraceError, trace
+from slimtorch.graph.tracing import Example, traces
 from slimtorch.graph.walk import Axis, Findings, Layer, Mask, Walk
 from slimtorch.graph.widths import Width
 
@@ -25,7 +26,12 @@ class Structure:
     calls: list[Layer]  # in eval mode, in the order of execution
     layers: list[Layer]  # each once, with those that run only in training
     widths: list[Width]
-    units: Units
+    kept_channels: tuple[tuple[Ids, str], ...] = ()  # besides those that the graph keeps, and why
+
+    @functools.cached_property
+    def units(self) -> Units:
+        filters = np.concatenate([np.arange(0), *(layer.outputs for layer in self.filters())])
+        return self.found.ties.resolve(filters, self.kept_channels)
 
     def filters(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.weight is not None]
@@ -39,11 +45,7 @@ class Structure:
 
     def keeping(self, channels: Iterable[tuple[Ids, str]]) -> "Structure":
         """The structure in which these channels stay too, each set for its reason."""
-        ties = self.found.ties
-        for ids, reason in channels:
-            ties.keep(ids, reason)
-        filters = np.concatenate([ties.new(0), *(layer.outputs for layer in self.filters())])
-        return Structure(self.found, self.calls, self.layers, self.widths, ties.resolve(filters))
+        return replace(self, kept_channels=(*self.kept_channels, *channels))
 
     def terms(self, measure: str) -> list[Term]:
         """The parts of the count of "macs" or of "params"."""
@@ -95,21 +97,16 @@ def _axes_of(name: str, shapes: Mapping[str, tuple[int, ...]]) -> list[Axis]:
 def analyse(model: nn.Module, example: Example, pinned: Mapping[str, str]) -> Structure:
     """`pinned` names the tensors that must keep their shapes, with the reasons."""
     found = Findings.empty(model)
-    calls = Walk(found, rule_of).run(trace(model, example))
+    calls, *in_training = (Walk(found, rule_of).run(trace) for trace in traces(model, example))
     if not calls:
         raise ValueError(
             f"model must run a convolution or linear layer, got {type(model).__name__} with none"
         )
-    every = list(calls)
-    with contextlib.suppress(TraceError):  # training may need labels, or draw its path at random
-        every += Walk(found, rule_of).run(trace(model, example, training=True))
     for (name, _), ids in found.axes.items():
         found.ties.place(ids)
         if reason := pinned.get(name) or found.pinned.get(name):
             found.ties.keep(ids, reason)
     layers: dict[str, Layer] = {}
-    for layer in every:
+    for layer in itertools.chain(calls, *in_training):
         layers.setdefault(layer.name, layer)
-    widths = found.widths.finish()
-    nothing = found.ties.resolve(np.arange(0))
-    return Structure(found, calls, list(layers.values()), widths, nothing).keeping([])
+    return Structure(found, calls, list(layers.values()), found.widths.finish())

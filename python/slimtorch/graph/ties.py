@@ -5,6 +5,7 @@ the same places form a *cell*, within which any may be chosen. Cells that must l
 such as the halves of a chunk, form a *group*.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,12 +78,12 @@ class Ties:
         self._places += parts
         self._balances.append((parts, where))
 
-    def resolve(self, filters: Ids) -> Units:
-        """Only a unit that holds one of the `filters` can be scored and removed."""
+    def resolve(self, filters: Ids, kept: Sequence[tuple[Ids, str]]) -> Units:
+        """Only a unit that holds one of the `filters`, and none of `kept`, can be removed."""
         root = _components(self._count, self._pairs)
         reasons = np.full(self._count, "no layer's filters make them", object)
         reasons[root[filters]] = ""
-        for ids, reason in reversed(self._kept):
+        for ids, reason in reversed([*self._kept, *kept]):
             reasons[root[ids]] = reason
 
         # A cell is named by a hash of the places where its units appear.

@@ -14,6 +14,9 @@ from torch.utils._pytree import tree_map_only
 
 from slimtorch.graph.copying import clone, stored_tensors
 
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)  # one graph in either mode
+_MODE_METHODS = ("train", "__getattr__", "__getattribute__")
+
 
 class TraceError(RuntimeError):
     """The model does not run on the example inputs, or torch.export cannot trace it."""
@@ -97,15 +100,58 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(model: nn.Module, example: Example, training: bool = False) -> Trace:
-    copy = in_mode(clone(model), training)  # export runs it on fake tensors
+class _Children(dict[str, Any]):
+    """A module's table of children, where torch also looks for a `training` that is missing."""
+
+    was_asked = False
+
+    def __contains__(self, name: object) -> bool:
+        return name == "training" or super().__contains__(name)
+
+    def __missing__(self, name: str) -> bool:
+        if name != "training":
+            raise KeyError(name)
+        self.was_asked = True
+        return False
+
+
+def _watch_mode(model: nn.Module) -> Callable[[], bool]:
+    """For a copy in eval mode. Returns a test of whether its mode may have mattered since."""
+    modules = [
+        m for m in model.modules() if not (isinstance(m, _BatchNorm) or type(m) in _DROPOUTS)
+    ]
+    for kind in set(map(type, model.modules())):
+        if any(getattr(kind, name) is not getattr(nn.Module, name) for name in _MODE_METHODS):
+            return lambda: True
+    tables = [_Children(module._modules) for module in modules]
+    for module, table in zip(modules, tables, strict=True):
+        del vars(module)["training"]
+        vars(module)["_modules"] = table
+    return lambda: any(table.was_asked for table in tables)
+
+
+def traces(model: nn.Module, example: Example) -> list[Trace]:
+    """In eval mode, and then in training mode if that may differ and can be traced."""
+    copy = in_mode(clone(model), training=False)  # export runs it on fake tensors
+    mode_matters, found = _watch_mode(copy), []
+    with contextlib.suppress(TraceError):  # a watched model cannot set its own mode
+        found.append(_trace(copy, example))
+        if not mode_matters():
+            return found
+    found = found or [_trace(in_mode(clone(model), training=False), example)]
+    with contextlib.suppress(TraceError):  # training may need labels, or draw its path at random
+        found.append(_trace(in_mode(clone(model), training=True), example))
+    return found
+
+
+def _trace(copy: nn.Module, example: Example) -> Trace:
     inputs = example.map(lambda tensor: tensor.detach().clone())  # export merges repeated inputs
     try:
         with _quiet():
             program = torch.export.export(copy, inputs.args, inputs.kwargs, strict=False)
     except Exception as error:
         raise TraceError(
-            f"torch.export cannot trace {type(model).__name__}: {first_line(error)}\n"
+            f"torch.export cannot trace {type(copy).__name__}: {first_line(error)}\n"
             "Name a part that it can trace, such as submodule='backbone'."
         ) from error
     first = {id(tensor): name for name, tensor in stored_tensors(copy).items()}

@@ -61,7 +61,11 @@ def _peaks(survey: Survey, choices: list[Choice]) -> dict[Site, int]:
     return peaks
 
 
-def plan_of(survey: Survey, split: int, options: Options) -> Plan:
+def frozen_file_bytes(conversion: Conversion) -> int:
+    return file_bytes(freeze(conversion.outline()))
+
+
+def _plan_of(survey: Survey, split: int, options: Options) -> Plan:
     conversion = Conversion(survey, split, options)
     frozen, peaks = freeze(conversion.outline()), _peaks(conversion.survey, conversion.choices)
     rows = []
@@ -87,7 +91,9 @@ def plan_of(survey: Survey, split: int, options: Options) -> Plan:
 def splits_that_fit(survey: Survey, options: Options, max_bytes: int) -> tuple[int, ...]:
     """The first and the last split bound the others' sizes. Only close calls are planned."""
     splits, ratio = all_splits(survey), options.depth_to_width
-    ends = [plan_of(survey, s, replace(options, depth_to_width=0)) for s in (splits[0], splits[-1])]
+    ends = [
+        _plan_of(survey, s, replace(options, depth_to_width=0)) for s in (splits[0], splits[-1])
+    ]
     rests = [end.file_bytes - sum(row.weight_bytes for row in end.rows) for end in ends]
     spread, fits = max(rests) - min(rests), []
     for split in splits:
@@ -98,7 +104,7 @@ def splits_that_fit(survey: Survey, options: Options, max_bytes: int) -> tuple[i
         least = floats + (0 if ratio else binary + min(rests) - spread)
         most = floats + (binary + max(rests) + spread) * (1 + ratio) ** 2
         if least <= max_bytes and (
-            most <= max_bytes or plan_of(survey, split, options).file_bytes <= max_bytes
+            most <= max_bytes or frozen_file_bytes(Conversion(survey, split, options)) <= max_bytes
         ):
             fits.append(split)
     return tuple(fits)
@@ -128,4 +134,4 @@ def plan(
     fits = None if max_bytes is None else splits_that_fit(survey, chosen, max_bytes)
     if split is None and fits is not None:
         index = max(fits, default=1)
-    return replace(plan_of(survey, index, chosen), max_bytes=max_bytes, fits=fits)
+    return replace(_plan_of(survey, index, chosen), max_bytes=max_bytes, fits=fits)

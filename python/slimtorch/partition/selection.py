@@ -22,7 +22,7 @@ from slimtorch.nn.freezing import freeze
 from slimtorch.partition.conversion import Conversion
 from slimtorch.partition.finetuning import batches, fine_tune, heads
 from slimtorch.partition.journal import Journal, fingerprint
-from slimtorch.partition.planning import plan_of, splits_that_fit
+from slimtorch.partition.planning import frozen_file_bytes, splits_that_fit
 from slimtorch.partition.survey import Survey
 from slimtorch.partition.zones import Options, all_splits, find_split
 from slimtorch.tables import megabytes, table
@@ -99,7 +99,7 @@ def _candidates(
         given = {1}
         chosen = {allowed[round(at)] for at in np.linspace(len(allowed) - 1, 0, count)}
     if not chosen:
-        least = plan_of(survey, min(given), options).file_bytes
+        least = frozen_file_bytes(Conversion(survey, min(given), options))
         raise ValueError(f"max_bytes must allow a split, such as {least} does, got {max_bytes}")
     return sorted(chosen, reverse=True)
 
@@ -162,7 +162,7 @@ def select_split(
     survey = Survey.of(model, args, kwargs, ignore, submodule)
     candidates = _candidates(survey, chosen, splits, max_bytes)
     search = {
-        "model": fingerprint(survey.model),
+        "model": None if journal is None else fingerprint(survey.model),
         "ignore": sorted(survey.ignored),
         **asdict(chosen),
     }
@@ -205,7 +205,7 @@ def select_split(
                 bar.update()
             layer = "".join(site.name for site in survey.convolutions[split : split + 1])
             scores = tuple(done.scores[split, fold] for fold in range(folds))
-            trials.append(Trial(split, layer, plan_of(survey, split, chosen).file_bytes, scores))
+            trials.append(Trial(split, layer, frozen_file_bytes(conversion), scores))
     scored = [trial for trial in trials if not math.isnan(trial.score)]
     if not scored:
         raise ValueError("a score must be a number, got NaN at every split")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slimtorch.graph.copying import REPLACED, clone
 from slimtorch.graph.dataflow import Step, beyond_a_layer, steps_of
 from slimtorch.graph.scope import Scope, find_scope, selected, unwrapped
-from slimtorch.graph.tracing import Example, TraceError, trace
+from slimtorch.graph.tracing import Example, traces
 from slimtorch.layer_selectors import Selector
 from slimtorch.nn import SeparableBlock
 from slimtorch.nn.frozen import is_hooked
@@ -74,13 +74,11 @@ class Survey:
         self._modules = dict(self._part.named_modules(remove_duplicate=False))
         self._owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         self._shared = {id(self._part.get_parameter(name)) for name in scope.shared}
-        self.steps = steps_of(trace(self._part, scope.example))
+        every = [steps_of(trace) for trace in traces(self._part, scope.example)]
+        self.steps = every[0]
         self.sites: list[Site] = []
-        self._add(self.steps, in_eval=True)
-        every = [self.steps]
-        with contextlib.suppress(TraceError):  # training may need labels
-            every.append(steps_of(trace(self._part, scope.example, training=True)))
-            self._add(every[-1], in_eval=False)
+        for steps in every:
+            self._add(steps, in_eval=steps is self.steps)
         self.convolutions = [s for s in self.sites if s.steps and s.steps[0].op != "linear"]
         if not self.convolutions:
             raise ValueError(f"model must run a convolution, got {type(model).__name__} with none")

@@ -172,7 +172,7 @@ class FilterPruner:
 
     def report(self) -> PruningReport:
         """The filters that the last step keeps in each layer, and why some layers stay whole."""
-        return report_of(self._structure, self._removed(), self._scope.path)
+        return report_of(self._structure, self._removed(), self._scope)
 
     def _own_or(self, model: nn.Module | None) -> nn.Module:
         return self._model if model is None else unwrapped("model", model)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from slimtorch.graph.scope import Scope
 from slimtorch.graph.structure import Structure
 from slimtorch.graph.ties import Ids
 from slimtorch.graph.walk import Mask
@@ -77,13 +78,13 @@ def _stay(row: Row) -> str:
     return f"{f'{row.filters - row.removable} stay' if row.removable else 'whole'}: {row.reason}"
 
 
-def report_of(structure: Structure, removed: Mask, prefix: str) -> PruningReport:
+def report_of(structure: Structure, removed: Mask, scope: Scope) -> PruningReport:
     rows = []
     for layer in structure.layers:
         reasons = Counter(filter(None, structure.units.reasons[layer.outputs]))
         count, kept = len(layer.outputs), int(structure.kept(layer.outputs, removed).sum())
         reason = reasons.most_common(1)[0][0] if reasons else ""
-        name = ".".join(filter(None, (prefix, layer.name)))
+        name = scope.full_name(layer.name)
         rows.append(Row(name, count, kept, count - reasons.total(), reason))
     costs = (structure.cost(m, r) for m in ("macs", "params") for r in (removed & False, removed))
     return PruningReport(tuple(rows), *costs)
