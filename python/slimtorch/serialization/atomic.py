@@ -1,8 +1,10 @@
 """Files that appear whole or not at all."""
 
+import contextlib
+import errno
 import os
-import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -21,12 +23,26 @@ def writable_path(name: str, path: object) -> Path:
     return file
 
 
-def write(file: Path, content: bytes) -> None:
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A draft to write. It then takes the file's place, in a way that outlasts a loss of power."""
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".slimtorch-") as folder:
-        with open(draft := Path(folder, "draft"), "wb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
+        (draft := Path(folder, "draft")).touch()
+        mode = (file if file.exists() else draft).stat().st_mode
+        yield draft
+        _sync(draft)
+        draft.chmod(mode)
         draft.replace(file)
+    try:
+        _sync(file.parent)
+    except OSError as error:  # not every folder can be read, or synced
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
