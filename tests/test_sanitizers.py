@@ -41,9 +41,10 @@ def build(sources, includes, folder):
     return library
 
 
-def rerun_op_tests(library):
+def rerun_op_tests(library, *others):
+    paths = "tests/ops", *others
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qxs", "-m", "not gpu and not slow", "tests/ops"],
+        [sys.executable, "-m", "pytest", "-qxs", "-m", "not gpu and not slow", *paths],
         cwd=ROOT,
         env=os.environ | {
             "SLIMTORCH_KERNELS": str(library),
@@ -65,4 +66,4 @@ def test_cuda_source(tmp_path):
 
 def test_cpu_kernels(tmp_path):
     sources = [path for path in (CSRC / "cpu").glob("*.cpp") if path.stem != "module"]
-    rerun_op_tests(build(sources, [CSRC], tmp_path))
+    rerun_op_tests(build(sources, [CSRC], tmp_path), "tests/test_damaged_files.py")

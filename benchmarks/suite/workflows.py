@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -201,16 +202,16 @@ def _(model: Any, x: Tensor) -> Once:
 
 @_once("save")
 def _(model: Any, x: Tensor) -> Once:
+    """Each waits for the disk."""
     file = Path(_FOLDER.name, "model")
 
-    def with_safetensors() -> None:
-        state = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-        safetensors.torch.save_file(state, file)
+    def synced(save: Callable[[Any, Path], None]) -> None:
+        save({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, file)
+        with file.open() as written:
+            os.fsync(written)
 
-    peers: dict[str, Run] = {
-        "torch": lambda: torch.save(model.state_dict(), file),
-        "safetensors": with_safetensors,
-    }
+    savers: dict[str, Any] = {"torch": torch.save, "safetensors": safetensors.torch.save_file}
+    peers: dict[str, Run] = {name: functools.partial(synced, save) for name, save in savers.items()}
     return lambda: slimtorch.save(model, file), peers, None
 
 

@@ -1,11 +1,11 @@
 """slimtorch: activation compression, filter pruning and binary layers for PyTorch."""
 
 from slimtorch import nn
-from slimtorch.activations.checking import CheckResult, check
 from slimtorch.activations.checkpointing import checkpoint
 from slimtorch.activations.context import LowSavingWarning, compress_activations
 from slimtorch.activations.declaring import tolerates
 from slimtorch.activations.report import Report
+from slimtorch.activations.trial import CheckResult, check
 from slimtorch.activations.tuning import TuneResult, tune_threshold
 from slimtorch.activations.wrapper import context_of, unwrap, wrap
 from slimtorch.graph.tracing import TraceError

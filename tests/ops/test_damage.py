@@ -6,7 +6,6 @@ Under the sanitizers these tests also show that no access strays.
 import io
 import math
 import random
-import resource
 
 import pytest
 import samples
@@ -14,6 +13,7 @@ import slimtorch
 import torch
 from conftest import SANITIZED
 from slimtorch import PackedTensor
+from toolkit import memory_cap
 from slimtorch.ops import codec, codec_reference, fields, fixed, gates
 from slimtorch.ops.derivation import NOTHING
 from slimtorch.ops.method import Method
@@ -112,17 +112,10 @@ def test_damaged_states(backend):
 
 @pytest.mark.skipif(bool(SANITIZED), reason="ASan reserves terabytes of addresses")
 def test_damaged_states_under_a_memory_cap():
-    torch.ones(1 << 22).exp_()  # starts the threads of torch, whose stacks count
-    with open("/proc/self/statm") as file:
-        in_use = int(file.read().split()[0]) * resource.getpagesize()
-    limits = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20), limits[1]))
-    try:
+    with memory_cap(256 << 20):
         with pytest.raises(RuntimeError, match="allocate"):
             torch.empty(1 << 32, dtype=torch.uint8)
         fuzz_states(range(20, 60), "cpu")
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 def test_a_small_file_cannot_claim_a_huge_tensor():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slimtorch.checks import check_choice, check_integer
+from slimtorch.checks import check_flag, check_integer
 
 Size = int | tuple[int, int]
 
@@ -75,7 +75,7 @@ class SeparableBlock(SeparableConv2d):
     """A `SeparableConv2d` and, if `norm`, the BatchNorm behind it. `freeze` makes them one op."""
 
     def __init__(self, *args: Any, norm: bool = True, **kwargs: Any) -> None:
-        check_choice("norm", norm, (True, False))
+        check_flag("norm", norm)
         super().__init__(*args, **kwargs)
         like = self.pointwise.weight
         self.norm = (

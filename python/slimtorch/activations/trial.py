@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -19,7 +18,6 @@ from slimtorch.layer_selectors import Selector
 from slimtorch.tables import megabytes, table, times
 
 _TIMED_STEPS = 3
-sys.modules["slimtorch.activations.trial"] = sys.modules[__name__]  # as pickles may name it
 
 
 @dataclass(frozen=True)
