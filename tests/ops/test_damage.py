@@ -13,10 +13,10 @@ import slimtorch
 import torch
 from conftest import SANITIZED
 from slimtorch import PackedTensor
-from toolkit import memory_cap
 from slimtorch.ops import codec, codec_reference, fields, fixed, gates
 from slimtorch.ops.derivation import NOTHING
 from slimtorch.ops.method import Method
+from toolkit import memory_cap
 
 NUMBERS = [-1, 0, 1, 2, 3, 65, 2**16, 2**31, 2**32, 2**40, 2**59, 2**62, 2**63 - 1, 2**63, -(2**63)]
 JUNK = [None, "1", 1.5, math.nan, True, (), [], {}, torch.float64, torch.float16, torch.ones(2)]
