@@ -30,11 +30,17 @@ def _metadata(model: nn.Module) -> dict[str, str]:
     return {_KEY: as_text(description.describe(model), orders)}
 
 
+def _place(item: tuple[str, Tensor]) -> tuple[int, bool, str]:
+    """The order of safetensors, which decides how many digits its offsets take."""
+    name, tensor = item
+    return -tensor.itemsize, tensor.dtype in (torch.float64, torch.int32, torch.float16), name
+
+
 def file_bytes(model: nn.Module) -> int:
     """The size of the file that `save` would write, to a few bytes. The model may be on meta."""
     index: dict[str, Any] = {"__metadata__": _metadata(model)}
     end = 0
-    for name, tensor in sorted(stored_tensors(model).items(), key=lambda t: (-t[1].itemsize, t[0])):
+    for name, tensor in sorted(stored_tensors(model).items(), key=_place):
         offsets = end, (end := end + tensor.nbytes)
         kind = "BF16" if tensor.dtype == torch.bfloat16 else "F32"
         index[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": offsets}
