@@ -1,6 +1,7 @@
 """Zones, first weights, and the layers that are kept."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -8,7 +9,15 @@ import slimtorch
 import timm.layers
 import torch
 import torch.nn.functional as F
-from convertible import MODELS, X, forms, residual, take_a_step, trained
+from convertible import (
+    MODELS,
+    X,
+    assert_round_trip,
+    forms,
+    residual,
+    take_a_step,
+    trained,
+)
 from prunable import block, chain, conv, net, perturbed
 from slimtorch.nn import BinaryBlock, BinaryLinear, BinarySeparableConv2d, SeparableBlock
 from slimtorch.partition.weights import factors
@@ -257,6 +266,24 @@ def test_depth_to_width_in_a_chain():
     assert (light[2][0].in_channels, light[-1].in_features) == (8, 16)
     assert len(light[2][0].pointwise.weight.flatten(1).unique(dim=0)) == 24
     take_a_step(light, X)
+
+
+@pytest.mark.parametrize("kind", ["chain", "chain with no norms", "residual"])
+def test_what_is_removed_may_be_followed_by_an_op_in_place(kind, tmp_path):
+    relu = functools.partial(nn.ReLU, inplace=True)
+    parts = {
+        "chain": lambda: [conv(8, 8, 3), nn.BatchNorm2d(8), relu()],
+        "chain with no norms": lambda: [conv(8, 8, 3), relu()],
+        "residual": lambda: [net(lambda s, x: s.a(x) + x, a=conv(8, 8, 3)), relu()],
+    }[kind]
+    layers = [layer for _ in range(5) for layer in parts()]
+    model = nn.Sequential(conv(3, 8), *layers, *chain(8)[1:])
+    assert "removed" in forms(model, split=1, depth_to_width=0.5).values()
+    light = slimtorch.convert(model, X, split=1, depth_to_width=0.5)
+    take_a_step(light, X)
+    frozen = slimtorch.freeze(light)
+    torch.testing.assert_close(frozen(X), light.eval()(X))
+    assert_round_trip(frozen, model, tmp_path / "model", X)
 
 
 def test_depth_to_width_cuts_whole_residual_blocks():

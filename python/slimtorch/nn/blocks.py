@@ -1,4 +1,4 @@
-"""Binary blocks for layers that are not to be separated: depthwise, pointwise and linear ones."""
+"""Blocks for layers that are not to be separated: depthwise, pointwise, linear and removed ones."""
 
 from typing import Any
 
@@ -65,3 +65,10 @@ class BinaryLinear(nn.Module):
         image = input.reshape(min(rows, 1), 1, max(rows, 1), self.in_features)
         out = self.block(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return out.reshape(*input.shape[:-1], self.out_features)
+
+
+class Copy(nn.Module):
+    """Stands in for a removed layer whose result is changed in place."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.clone()

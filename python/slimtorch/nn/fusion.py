@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from slimtorch.nn import frozen
 from slimtorch.nn.binary import folded
+from slimtorch.nn.blocks import Copy
 from slimtorch.nn.frozen import Chain, FrozenLayer, FrozenSequential, Plan
 from slimtorch.ops import binary_conv, stages
 from slimtorch.ops.stages import Stage
 
-_IDLE = (nn.Identity, nn.Dropout, nn.Dropout2d)
+_IDLE = (nn.Identity, Copy, nn.Dropout, nn.Dropout2d)
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm)
 _SLOPED = (nn.PReLU, nn.LeakyReLU)
 _RISING = (nn.ReLU, nn.ReLU6, nn.Hardtanh)

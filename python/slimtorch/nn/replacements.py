@@ -9,16 +9,18 @@ from slimtorch.checks import check_choice, check_number
 from slimtorch.graph.copying import REPLACED, clone
 from slimtorch.graph.describing import describe_module
 from slimtorch.nn.binary import Binary, BinarySeparableConv2d
-from slimtorch.nn.blocks import BinaryBlock, BinaryLinear
+from slimtorch.nn.blocks import BinaryBlock, BinaryLinear, Copy
 from slimtorch.nn.separable import SeparableBlock
 
-FORMS = ("separable", "binary separable", "binary", "folded", "children", "nothing")
+FORMS = ("separable", "binary separable", "binary", "folded", "children", "nothing", "copy")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 
 
 def _layer(old: Any, form: str, options: dict[str, Any], factory: dict[str, Any]) -> nn.Module:
     if form == "nothing":
         return nn.Identity()
+    if form == "copy":
+        return Copy()
     if form == "children":
         return nn.Sequential(OrderedDict((n, clone(m)) for n, m in old.named_children()))
     if isinstance(old, nn.Linear):

@@ -1,6 +1,7 @@
 """Depth for width: the binary zone loses layers, and gains channels."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,14 @@ from slimtorch.nn.replacements import replacement, without
 from slimtorch.partition.survey import Site, Survey
 
 NOISE = 0.5  # on a copied filter, relative to the layer's weights. Equal filters would stay equal.
-Piece = tuple[nn.Module, list[Site]]  # a module that can go, and the layers in it
+
+
+class Piece(NamedTuple):
+    """A module that can go."""
+
+    module: nn.Module
+    sites: list[Site]
+    result: Step
 
 
 def _residual_blocks(survey: Survey, middle: Sequence[Site]) -> Iterator[Piece]:
@@ -35,7 +43,7 @@ def _residual_blocks(survey: Survey, middle: Sequence[Site]) -> Iterator[Piece]:
             adds = any(user.op == "add" and user in steps for user in sources[0].users)
             if adds and (module := survey.module_at(path)) is not survey.module_at(""):
                 taken.update(layers)
-                yield module, [site_of[step] for step in layers]
+                yield Piece(module, [site_of[step] for step in layers], results[0])
 
 
 def _plain_layers(survey: Survey, middle: Sequence[Site]) -> Iterator[Piece]:
@@ -44,15 +52,16 @@ def _plain_layers(survey: Survey, middle: Sequence[Site]) -> Iterator[Piece]:
     reach = 0  # of the results so far
     for at, step in enumerate(survey.steps):
         if step in site_of and reach == at and step.inputs[0].shape == step.shape:
-            yield site_of[step].module, [site_of[step]]
+            site = site_of[step]
+            yield Piece(site.module, [site], step if site.norm is None else step.users[0])
         reach = max([reach, *(place[user] for user in step.users)])
 
 
 def _to_remove(survey: Survey, middle: Sequence[Site], ratio: float) -> list[Piece]:
     """Evenly spaced pieces that hold as near to this share of the convolutions as can be."""
     pieces = list(_residual_blocks(survey, middle)) or list(_plain_layers(survey, middle))
-    pieces.sort(key=lambda piece: piece[1][0].index or 0)
-    size = np.mean([len(sites) for _, sites in pieces] or [1])
+    pieces.sort(key=lambda piece: piece.sites[0].index or 0)
+    size = np.mean([len(piece.sites) for piece in pieces] or [1])
     count = min(int(ratio * len(middle) / size + 0.5), len(pieces))
     return [pieces[(2 * i + 1) * len(pieces) // (2 * count)] for i in range(count)]
 
@@ -90,8 +99,10 @@ def _widened(model: nn.Module, survey: Survey, binary: Sequence[Site], ratio: fl
 def reshaped(survey: Survey, binary: Sequence[Site], ratio: float) -> nn.Module:
     """A float model that shares the tensors which stay. `binary`: that zone's convolutions."""
     gone: dict[int, nn.Module] = {}
-    for module, sites in _to_remove(survey, binary[1:-1], ratio):
-        gone[id(module)] = replacement(module, "nothing", {})
+    for module, sites, result in _to_remove(survey, binary[1:-1], ratio):
+        # What changed the result in place must not now change the input.
+        may_change = any(user.is_view for user in result.users)
+        gone[id(module)] = replacement(module, "copy" if may_change else "nothing", {})
         if module is sites[0].module and sites[0].norm is not None:
             gone[id(sites[0].norm)] = without(sites[0].norm)
     return _widened(clone(survey.model, replaced=gone), survey, binary, ratio)
