@@ -30,6 +30,7 @@ def binary_calls(device):
     floats, specs = layouts.channels_innermost(x), first.spec.text() + last.spec.text()
     bits, _ = signs.pack_signs(floats, None, None, False)
     operands = (bits, floats, last.weight, last.terms, last.threshold, last.spec.text(), 0)
+    window = block.depthwise.geometry()[1].text()
     trained = (t.clone().requires_grad_() for t in (x, block.depthwise.weight.detach(), each, each))
     return {
         signs.pack_signs: (floats, each, each, True),
@@ -38,14 +39,15 @@ def binary_calls(device):
         layouts.relayout: (x, False),
         chain.binary_chain: (x, first.tensors() + last.tensors(), specs, 0, False),
         gpu_stages.binary_pointwise: (floats.clone(), bits.clone(), *operands),
-        binary_conv.binary_conv: (
-            *trained,
-            each,
-            block.depthwise.geometry()[1].text(),
-            3.0,
-            0,
+        binary_conv.binary_conv_backward: (
+            x,
+            bits,
+            torch.ones_like(block.depthwise.weight),
+            window,
+            True,
             True,
         ),
+        binary_conv.binary_conv: (*trained, each, window, 3.0, 0, True),
     }
 
 

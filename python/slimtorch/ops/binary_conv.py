@@ -67,47 +67,56 @@ binary_conv = define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, weight, _, _, width, spec, ctx.gain, dtype, _ = inputs
-    [ctx.spec], ctx.dtype = stages.read_specs(spec), FLOAT_DTYPES[dtype]
-    ctx.planar = layouts.is_planar(x)
+    x, weight, _, _, width, ctx.text, ctx.gain, dtype, _ = inputs
+    ctx.dtype, ctx.planar = FLOAT_DTYPES[dtype], layouts.is_planar(x)
     ctx.save_for_backward(weight, width, *output[1:])
 
 
 def _convolution_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, spec: Spec, for_x: bool, for_weight: bool
+    grad: Tensor, bits: Tensor, weight: Tensor, text: str, for_x: bool, for_weight: bool
 ) -> tuple[Tensor, Tensor]:
+    """The gradients of the signs, with their channels innermost, and of the weight.
+
+    One that is not asked for is empty. As an op, this keeps Inductor from choosing slow layouts.
+    """
+    [spec] = stages.read_specs(text)
+    x = signs.to_signs(bits, spec.in_channels, grad.dtype).permute(0, 3, 1, 2)
     x, padding = stages.padded_if_uneven(x, spec)
     window = (spec.stride, padding, spec.dilation, False, (0, 0), spec.groups)
     with stages.without_autocast(x):
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
-            grad, x, weight, None, *window, (for_x, for_weight, False)
+            layouts.laid_out(grad, False), x, weight, None, *window, (for_x, for_weight, False)
         )
     if for_x and spec.before != spec.after:
         grad_x = F.pad(grad_x, [-side for side in spec.padding])
-    return grad_x, grad_weight
+    return (
+        grad_x.permute(0, 2, 3, 1).contiguous() if for_x else grad.new_empty(0),
+        grad_weight.contiguous() if for_weight else grad.new_empty(0),
+    )
+
+
+binary_conv_backward = define(
+    "binary_conv_backward(Tensor grad, Tensor bits, Tensor weight, str spec, bool for_x, "
+    "bool for_weight) -> (Tensor, Tensor)",
+    *[_convolution_backward] * 3,
+)
 
 
 @once_differentiable
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     weight, width, bits, window = ctx.saved_tensors
-    spec, dtype = ctx.spec, ctx.dtype
+    [spec], dtype = stages.read_specs(ctx.text), ctx.dtype
     for_x, for_weight, for_bias, for_threshold = ctx.needs_input_grad[:4]
     filters = weight.reshape(1, spec.groups, -1, spec.fan_in).contiguous()
     weight_bits, weight_window = signs.pack_signs(filters, None, None, True)
     passed = signs.to_signs(weight_bits, spec.fan_in, dtype)
     if width is not None:  # cheaper here than on the input's gradient
         passed.view(spec.groups, -1, *weight.shape[1:]).div_(width.view(spec.groups, 1, -1, 1, 1))
-    grad_x, grad_weight = _convolution_backward(
-        layouts.laid_out(grad.to(dtype), False),
-        signs.to_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2),
-        passed.view_as(weight),
-        spec,
-        for_x or for_threshold,
-        for_weight,
-    )
+    operands = grad.to(dtype), bits, passed.view_as(weight), ctx.text
+    grad_x, grad_weight = binary_conv_backward(*operands, for_x or for_threshold, for_weight)
     gradients: list[Tensor | None] = [None] * 9
     if for_x or for_threshold:
-        grad_x = signs.where_set(window, grad_x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        grad_x = signs.where_set(window, grad_x).permute(0, 3, 1, 2)
         gradients[0] = layouts.laid_out(grad_x, ctx.planar)
     if for_weight:
         grad_weight = signs.where_set(weight_window, grad_weight.reshape(filters.shape))
