@@ -3,9 +3,7 @@
 
 #include "codec/cpu_tile.h"
 #include "codec/record.h"
-#include "codec/stats.h"
 #include "derive/derive.h"
-#include "simd/partial.h"
 
 namespace slimtorch::SLIM_TARGET {
 
@@ -104,55 +102,6 @@ void decode_tiles(const DecodeArgs& shared, int64_t begin, int64_t end) {
       placements[p].write(geometry, tiles[p], out);
     }
   }
-  __sync_synchronize();  // orders the streamed stores
-}
-
-// Calls body(index, lanes, placement, tile) for each vector of groups, which it has read from `x`.
-template <class Bits, class Body>
-SLIM_LANE void each_read(const Geometry& geometry, const Bits* x, int64_t begin, int64_t end,
-                         Body body) {
-  Lookahead lookahead(geometry, x);
-  Tile<Bits> tile;
-  tile.lookahead = &lookahead;
-  for (int64_t index = begin * kTileGroups; index < lesser(end * kTileGroups, geometry.groups);
-       index += kLanes) {
-    if (index % kTileGroups == 0) lookahead.aim(index / kTileGroups);
-    Placement placement;
-    placement.locate(geometry, index);
-    placement.read(geometry, x, tile);
-    body(index, int(lesser<int64_t>(kLanes, geometry.groups - index)), placement, tile);
-  }
-}
-
-template <class T>
-void summarise_tiles(const StatsArgs& args, int64_t begin, int64_t end) {
-  using Bits = typename T::Bits;
-  const Geometry geometry = args.geometry;
-  each_read(geometry, static_cast<const Bits*>(args.x), begin, end,
-            [&](int64_t index, int lanes, const Placement& placement, auto& tile) SLIM_INLINED {
-              U stats[3];
-              summarise<T>(tile, geometry.size, placement.counts(), stats);
-              for (int s = 0; s < 3; ++s)
-                store(static_cast<Bits*>(args.out) + s * geometry.groups + index, stats[s], lanes);
-            });
-}
-
-template <class T>
-void share_out_tiles(const StatsGradientArgs& args, int64_t begin, int64_t end) {
-  using Bits = typename T::Bits;
-  const Geometry geometry = args.geometry;
-  Bits* const out = static_cast<Bits*>(args.out);
-  each_read(geometry, static_cast<const Bits*>(args.x), begin, end,
-            [&](int64_t index, int lanes, const Placement& placement, auto& tile) SLIM_INLINED {
-              const auto row = [&](const void* rows, int s) SLIM_INLINED {
-                return load(static_cast<const Bits*>(rows) + s * geometry.groups + index, lanes);
-              };
-              placement.aim(geometry, tile, out);
-              share_out<T>(tile, geometry.size, placement.counts(),
-                           {row(args.stats, 0), row(args.stats, 1)},
-                           {row(args.gradient, 0), row(args.gradient, 1), row(args.gradient, 2)});
-              placement.write(geometry, tile, out);
-            });
   __sync_synchronize();  // orders the streamed stores
 }
 

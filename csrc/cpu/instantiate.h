@@ -4,6 +4,7 @@
 #include "simd/lanes.h"
 
 #include "codec/cpu_kernels.h"
+#include "codec/cpu_stats.h"
 #include "fields/cpu_kernels.h"
 #include "fixed/cpu_kernels.h"
 #include "reduce/cpu_attention.h"

@@ -31,10 +31,16 @@ def test_values_match_pooling(backend):
         )
 
 
-def test_the_reference_agrees(backend):
-    x = torch.randn(2, 5, 7, 9, 3)
-    expected = stats.reference(x, (2, 3, 4))
-    torch.testing.assert_close(stats.group_stats_op(x.to(backend), (2, 3, 4)).cpu(), expected)
+@pytest.mark.parametrize(("channels", "window"), [(3, (2, 3, 4)), (37, (1, 3, 3)), (48, (2, 2, 4))])
+def test_the_reference_agrees(backend, channels, window):
+    x = torch.randn(2, 5, 7, 9, channels).relu().to(backend)
+    x[0, 1, 2, 3, 1] = math.nan
+    found = stats.group_stats_op(x, window)
+    torch.testing.assert_close(found, stats.reference(x, window), equal_nan=True)
+    operands = torch.randn_like(found), x, found, window
+    torch.testing.assert_close(
+        stats.group_stats_backward(*operands), stats.backward_reference(*operands), equal_nan=True
+    )
 
 
 def test_gradients_match_the_reference(backend):
