@@ -12,6 +12,7 @@ from torch import nn
 
 def census():
     """Python's objects and memory blocks, and the process's bytes."""
+    sys._clear_type_cache()  # which holds up to 4,096 of the names that torch 2.11 makes anew
     return len(gc.get_objects()), sys.getallocatedblocks(), resident_bytes()
 
 

@@ -79,8 +79,13 @@ def _convolution_backward(
 
     One that is not asked for is empty. As an op, this keeps Inductor from choosing slow layouts.
     """
-    [spec] = stages.read_specs(text)
-    x = signs.to_signs(bits, spec.in_channels, grad.dtype).permute(0, 3, 1, 2)
+    [spec], dtype = stages.read_specs(text), grad.dtype
+    if (working := stages.working_dtype(grad)) != dtype:
+        found = _convolution_backward(
+            grad.to(working), bits, weight.to(working), text, for_x, for_weight
+        )
+        return found[0].to(dtype), found[1].to(dtype)
+    x = signs.to_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2)
     x, padding = stages.padded_if_uneven(x, spec)
     window = (spec.stride, padding, spec.dilation, False, (0, 0), spec.groups)
     with stages.without_autocast(x):

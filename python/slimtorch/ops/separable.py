@@ -95,7 +95,8 @@ def in_torch(
     _check(x, depthwise, pointwise, bias, spec)
     x = _filtered(x, depthwise, spec)
     if spec.groups > 1:
-        x = F.conv2d(x, pointwise.view(spec.out_channels, -1, 1, 1), bias, groups=spec.groups)
+        mixing = Spec(x.size(1), spec.out_channels, spec.groups)
+        x = stages.convolve(x, pointwise.view(spec.out_channels, -1, 1, 1), bias, mixing)
     elif planar or _repays_transposing(x):
         x = F.conv2d(x, _matrix(pointwise, spec).t().contiguous()[..., None, None], bias)
     else:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from slimtorch.ops import layouts, signs
+from slimtorch.ops.library import is_traced
 
 MAX_FAN_IN = 2**22  # and the most channels, so that offsets within a tile take 32 bits
 CUTS = 4
@@ -195,9 +196,18 @@ def padded_if_uneven(x: Tensor, spec: Spec) -> tuple[Tensor, Pair]:
     return (x, spec.before) if spec.before == spec.after else (F.pad(x, spec.padding), (0, 0))
 
 
+def working_dtype(x: Tensor) -> torch.dtype:
+    """For torch's convolutions, which most CPUs run some 30 times slower in float16."""
+    return torch.float32 if x.dtype == torch.float16 and x.is_cpu else x.dtype
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: Spec) -> Tensor:
     x, padding = padded_if_uneven(x, spec)
-    return F.conv2d(x, weight, bias, spec.stride, padding, spec.dilation, spec.groups)
+    window = spec.stride, padding, spec.dilation, spec.groups
+    if working_dtype(x) == x.dtype or weight.dtype != x.dtype or is_traced():
+        return F.conv2d(x, weight, bias, *window)
+    out = F.conv2d(x.float(), weight.float(), None if bias is None else bias.float(), *window)
+    return out if autocast_dtype(x) else out.to(x.dtype)
 
 
 def unfolded(padded: Tensor, spec: Spec, rows: int) -> Tensor:
