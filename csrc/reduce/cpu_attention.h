@@ -44,6 +44,7 @@ void attention_norms(const AttentionArgs& args, int64_t begin, int64_t end) {
   const auto* filter = static_cast<const typename T::Bits*>(a.weight) + begin * size;
   const auto* const stop = filter + (end - begin) * size;
   const auto first_lanes = [&](const auto* p, int lanes) SLIM_INLINED {
+    fetch_ahead(p);
     return stop - p < kLanes ? load(p, lanes) : lane_index() < uint32_t(lanes) ? load(p) : U{};
   };
   for (int64_t f = begin; f < end; ++f, filter += size) {

@@ -36,4 +36,9 @@ SLIM_LANE void store(Bits* p, U x, int lanes) {
   store_some(p, x, 0, lanes);
 }
 
+// For a stream whose loop does too much work to keep enough of its loads in flight.
+SLIM_LANE void fetch_ahead(const void* p) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + 4096));
+}
+
 }  // namespace slimtorch::SLIM_TARGET

@@ -12,8 +12,9 @@ from torch import nn
 
 def census():
     """Python's objects and memory blocks, and the process's bytes."""
-    sys._clear_type_cache()  # which holds up to 4,096 of the names that torch 2.11 makes anew
-    return len(gc.get_objects()), sys.getallocatedblocks(), resident_bytes()
+    objects = len(gc.get_objects())
+    gc.collect()  # empties Python's free lists, which torch 2.11 takes thousands of steps to fill
+    return objects, sys.getallocatedblocks(), resident_bytes()
 
 
 @pytest.mark.usefixtures("_no_collector")
