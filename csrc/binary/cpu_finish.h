@@ -103,7 +103,10 @@ void finish(const StageArgs& args, const uint32_t* distances, int64_t first, int
       each_pixel([&](int p) SLIM_INLINED { v[p] = v[p] < 0.0f ? v[p] * negative : v[p]; });
     }
     if (out)
-      each_pixel([&](int p) SLIM_INLINED { store(out + places[p] + c, narrow(T{}, v[p]), lanes); });
+      each_pixel([&](int p) SLIM_INLINED {
+        fetch_ahead(out + places[p] + c);
+        store(out + places[p] + c, narrow(T{}, v[p]), lanes);
+      });
     if (!bits) return;
     if (!is_inner) each_pixel([&](int p) SLIM_INLINED { v[p] = widen(T{}, narrow(T{}, v[p])); });
     const F centre = term(threshold, c, lanes, 0);

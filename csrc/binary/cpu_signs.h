@@ -37,6 +37,7 @@ void pack_signs(const PackSignsArgs& args, int64_t begin, int64_t end) {
   for (int64_t pixel = begin; pixel < end; ++pixel) {
     const auto* x = static_cast<const typename T::Bits*>(a.x) + pixel * a.channels;
     each_vector(0, a.channels, [&](int64_t c, auto lanes) SLIM_INLINED {
+      fetch_ahead(x + c);
       const F value = widen(T{}, load(x + c, lanes)), threshold = term(a.threshold, c, lanes, 0);
       put_bits(a.signs + pixel * words, c, below(value, threshold), lanes);
       if (!a.window) return;

@@ -18,7 +18,11 @@ struct Window {
   int count;
   Lanes lanes;
 
-  SLIM_LANE U get(int i) const { return i < count ? load(source + offsets[i], lanes) : U{}; }
+  SLIM_LANE U get(int i) const {
+    if (i >= count) return U{};
+    fetch_ahead(source + offsets[i]);
+    return load(source + offsets[i], lanes);
+  }
   SLIM_LANE void get(int first, U (&bits)[kBlock]) const {
     SLIM_UNROLL
     for (int k = 0; k < kBlock; ++k) bits[k] = get(first + k);
