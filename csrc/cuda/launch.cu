@@ -34,13 +34,20 @@ void launch_tiles(void (*kernel)(Args...), const Geometry& geometry, int warp_by
          stream, args...);
 }
 
+// Launches kernel_for(type, along), whose warps each hold one tile of groups of `size`.
+template <class Args, class KernelFor>
+void launch_on_tiles(const Args& args, Dtype dtype, const Geometry& geometry, int size,
+                     void* stream, KernelFor kernel_for) {
+  with_tile(dtype, geometry, [&](auto t, auto along) {
+    using Held = Tile<typename decltype(t)::Bits, decltype(along)::value>;
+    launch_tiles(kernel_for(t, along), geometry, Held::bytes(size), stream, args);
+  });
+}
+
 template <class Args>
 void launch_runs(const Args& args, void* stream) {
-  with_tile(args.dtype, args.geometry, [&](auto t, auto along) {
-    using T = decltype(t);
-    constexpr bool kAlong = decltype(along)::value;
-    launch_tiles(runs_kernel<T, kAlong, Args>, args.geometry,
-                 Tile<typename T::Bits, kAlong>::bytes(kMaxGroup), stream, args);
+  launch_on_tiles(args, args.dtype, args.geometry, kMaxGroup, stream, [](auto t, auto along) {
+    return &runs_kernel<decltype(t), decltype(along)::value, Args>;
   });
 }
 
@@ -77,30 +84,23 @@ void Launcher::encode(const EncodeArgs& args, int64_t* words) const {
 
 void Launcher::decode(const DecodeArgs& args) const {
   const Geometry& geometry = args.codec.geometry;
-  with_tile(args.codec.dtype, geometry, [&](auto t, auto along) {
+  launch_on_tiles(args, args.codec.dtype, geometry, geometry.size, stream, [&](auto t, auto along) {
     using T = decltype(t);
     constexpr bool kAlong = decltype(along)::value;
-    launch_tiles(args.gradient ? decode_kernel<T, kAlong, true> : decode_kernel<T, kAlong, false>,
-                 geometry, Tile<typename T::Bits, kAlong>::bytes(geometry.size), stream, args);
+    return args.gradient ? &decode_kernel<T, kAlong, true> : &decode_kernel<T, kAlong, false>;
   });
 }
 
 void Launcher::summarise(const StatsArgs& args) const {
-  with_tile(args.dtype, args.geometry, [&](auto t, auto along) {
-    using T = decltype(t);
-    constexpr bool kAlong = decltype(along)::value;
-    launch_tiles(stats_kernel<T, kAlong>, args.geometry,
-                 Tile<typename T::Bits, kAlong>::bytes(args.geometry.size), stream, args);
-  });
+  launch_on_tiles(
+      args, args.dtype, args.geometry, args.geometry.size, stream,
+      [](auto t, auto along) { return &stats_kernel<decltype(t), decltype(along)::value>; });
 }
 
 void Launcher::share_out(const StatsGradientArgs& args) const {
-  with_tile(args.dtype, args.geometry, [&](auto t, auto along) {
-    using T = decltype(t);
-    constexpr bool kAlong = decltype(along)::value;
-    launch_tiles(share_out_kernel<T, kAlong>, args.geometry,
-                 Tile<typename T::Bits, kAlong>::bytes(args.geometry.size), stream, args);
-  });
+  launch_on_tiles(
+      args, args.dtype, args.geometry, args.geometry.size, stream,
+      [](auto t, auto along) { return &share_out_kernel<decltype(t), decltype(along)::value>; });
 }
 
 void Launcher::encode_fixed(const FixedEncodeArgs& args) const { launch_runs(args, stream); }

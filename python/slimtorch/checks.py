@@ -13,7 +13,7 @@ def check_number(name: str, value: object) -> float:
 
 
 def check_integer(name: str, value: object, least: int) -> int:
-    if type(value) is int and value >= least:  # ten times faster than the test below
+    if type(value) is int and value >= least:  # spares the slow test against an abstract class
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")

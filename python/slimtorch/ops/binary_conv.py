@@ -80,24 +80,20 @@ def _convolution_backward(
     One that is not asked for is empty. As an op, this keeps Inductor from choosing slow layouts.
     """
     [spec], dtype = stages.read_specs(text), grad.dtype
-    if (working := stages.working_dtype(grad)) != dtype:
-        found = _convolution_backward(
-            grad.to(working), bits, weight.to(working), text, for_x, for_weight
-        )
-        return found[0].to(dtype), found[1].to(dtype)
-    x = signs.to_signs(bits, spec.in_channels, dtype).permute(0, 3, 1, 2)
+    working = stages.working_dtype(grad)
+    grad, weight = layouts.laid_out(grad.to(working), False), weight.to(working)
+    x = signs.to_signs(bits, spec.in_channels, working).permute(0, 3, 1, 2)
     x, padding = stages.padded_if_uneven(x, spec)
     window = (spec.stride, padding, spec.dilation, False, (0, 0), spec.groups)
     with stages.without_autocast(x):
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
-            layouts.laid_out(grad, False), x, weight, None, *window, (for_x, for_weight, False)
+            grad, x, weight, None, *window, (for_x, for_weight, False)
         )
     if for_x and spec.before != spec.after:
         grad_x = F.pad(grad_x, [-side for side in spec.padding])
-    return (
-        grad_x.permute(0, 2, 3, 1).contiguous() if for_x else grad.new_empty(0),
-        grad_weight.contiguous() if for_weight else grad.new_empty(0),
-    )
+    grad_x = grad_x.permute(0, 2, 3, 1) if for_x else grad.new_empty(0)
+    grad_weight = grad_weight if for_weight else grad.new_empty(0)
+    return grad_x.to(dtype).contiguous(), grad_weight.to(dtype).contiguous()
 
 
 binary_conv_backward = define(

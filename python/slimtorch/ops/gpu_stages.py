@@ -1,4 +1,4 @@
-"""Runs a stage on a GPU: a depthwise one in Triton, and the others on tensor cores."""
+"""Runs a stage on a GPU: a depthwise one in Triton, and most others on tensor cores."""
 
 import torch
 import torch.nn.functional as F

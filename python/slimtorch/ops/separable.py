@@ -12,7 +12,7 @@ from torch import Tensor
 
 from slimtorch.ops import chain, stages
 from slimtorch.ops.layouts import layout
-from slimtorch.ops.library import FLOAT_DTYPES, define
+from slimtorch.ops.library import FLOAT_DTYPES, define, is_traced
 from slimtorch.ops.stages import Spec, read_specs
 
 PANEL = 64  # output channels whose weights are stored together
@@ -84,8 +84,7 @@ def _filtered(x: Tensor, depthwise: Tensor, spec: Spec) -> Tensor:
 
 def _repays_transposing(x: Tensor) -> bool:
     """The weights, for a CPU's convolution, which adds its bias faster than a product does."""
-    is_eager = x.is_cpu and not torch.compiler.is_compiling()
-    return is_eager and x.numel() >= max(2**19, 8 * x.size(1) ** 2)
+    return x.is_cpu and not is_traced() and x.numel() >= max(2**19, 8 * x.size(1) ** 2)
 
 
 def in_torch(

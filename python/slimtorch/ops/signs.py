@@ -72,10 +72,8 @@ def _unpack(bits: Tensor, channels: int, passed: Tensor | None, dtype: int) -> T
     """
     levels = torch.arange(1, -2, -2, dtype=FLOAT_DTYPES[dtype], device=bits.device)
     if passed is not None:
-        levels, passed = (
-            levels.zero_(),
-            F.pad(passed, (0, -channels % 32)) if channels % 32 else passed,
-        )
+        levels.zero_()
+        passed = F.pad(passed, (0, -channels % 32)) if channels % 32 else passed
     out = levels.new_empty(*bits.shape[:-1], 32 * bits.size(-1))
     unpack_mask(out, bits.reshape(-1).view(torch.uint8), levels, passed)
     return out[..., :channels].contiguous()

@@ -197,7 +197,7 @@ def padded_if_uneven(x: Tensor, spec: Spec) -> tuple[Tensor, Pair]:
 
 
 def working_dtype(x: Tensor) -> torch.dtype:
-    """For torch's convolutions, which most CPUs run some 30 times slower in float16."""
+    """For torch's convolutions, which are slow in float16 on a CPU with no instructions for it."""
     return torch.float32 if x.dtype == torch.float16 and x.is_cpu else x.dtype
 
 
